@@ -1,0 +1,23 @@
+"""Gradient accumulation for raw PyTorch loops: the big batch's run, however it is split."""
+
+from ._block import MicroBatch, accumulate
+from ._check import CheckReport, check
+from ._errors import AccumulationError, AccumulationWarning
+from ._loader import AccumulationLoader, wrap
+from ._sampler import WindowSampler
+from ._state import GradientState
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccumulationError",
+    "AccumulationLoader",
+    "AccumulationWarning",
+    "CheckReport",
+    "GradientState",
+    "MicroBatch",
+    "WindowSampler",
+    "accumulate",
+    "check",
+    "wrap",
+]

@@ -1,0 +1,195 @@
+"""A loader's state as plain, versioned data. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ._errors import warn
+from ._position import Bookmark, Mark
+from ._ranks import world
+from ._run import Run
+from ._schedule import Schedule
+from ._sources import PlannedSource, SequenceSource, Source
+
+FORMAT = 1
+_COUNTERS = ("global_step", "epoch")
+_PLACE = ("rank", "ranks", "source", "tail", "steps", "mark", "carried", "micro_step", "owed")
+_RANK_FREE_SAMPLERS = ("SequentialSampler", "DistributedSampler")
+
+
+def save(run: Run, source: Source, schedule: Schedule) -> dict[str, Any]:
+    bookmark, walk = _bookmark(run), run.training
+    in_pass = walk is not None and not walk.following
+    rank, ranks = _seat(run)
+    place = {
+        "rank": rank,
+        "ranks": ranks,
+        "source": walk.identity if walk is not None and in_pass else source.identity(),
+        "tail": schedule.tail,
+        "steps": (walk.slot.global_step, walk.slot.steps) if walk and walk.slot else run.steps_seen,
+        "mark": _plain(bookmark.mark),
+        "carried": [(_plain(mark), count) for mark, count in bookmark.carried],
+        "micro_step": bookmark.micro_step,
+        "owed": list(run.owed),
+    }
+    if isinstance(source, PlannedSource):
+        place |= {"rank": 0, "ranks": 1, "steps": None}
+    # torch.distributed.checkpoint keeps one value for each key, and loads only the keys that a
+    # fresh state has. So each rank has a key of its own, and a tuple hides what varies.
+    return {
+        "accumctx_format": FORMAT,
+        "global_step": bookmark.global_step,
+        "epoch": bookmark.epoch,
+        f"rank{place['rank']}": (copy.deepcopy(place), _size(place)),
+    }
+
+
+def _bookmark(run: Run) -> Bookmark:
+    """The end of the current window if its update is in the weights, else its start."""
+    walk = run.training
+    if walk is None or walk.following:
+        return run.upcoming()
+    slot = walk.slot
+    assert slot is not None
+    closed = [track for track in run.tracks.values() if track.window.closed_on is slot]
+    stepped = any(track.stepped() for track in closed)
+    step_to_come = any(
+        (track.managed or track.interrupted) and track.window.weight and not track.window.void
+        for track in closed
+    )
+    if stepped or (slot.finished and not step_to_come):
+        return Bookmark(slot.global_step + 1, walk.epoch, walk.mark_after(slot))
+    return Bookmark(slot.global_step, walk.epoch, walk.start, walk.carried, walk.start_micro_step)
+
+
+def _seat(run: Run) -> tuple[int, int]:
+    return world()[0], world()[1] if run.group is None else run.group.size
+
+
+def _plain(mark: Mark | None) -> dict[str, Any] | None:
+    return None if mark is None else mark._asdict()
+
+
+def _size(value: Any) -> int:
+    """A count of everything in `value`, by which a truncated state is known."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        return 1 + sum(map(_size, value))
+    return 1 + (value.numel() if isinstance(value, Tensor) else 0)
+
+
+def load(run: Run, source: Source, schedule: Schedule, state: Any) -> None:
+    """Check everything first, so that a bad state changes nothing."""
+    place = copy.deepcopy(_place(state))
+    bookmark = Bookmark(
+        state["global_step"],
+        state["epoch"],
+        place["mark"] and Mark(**place["mark"]),
+        [(mark and Mark(**mark), count) for mark, count in place["carried"]],
+        place["micro_step"],
+        resumed=True,
+    )
+    if isinstance(source, PlannedSource) or place["source"]["kind of loader"] == PlannedSource.kind:
+        check_same(place["source"], source.identity())
+    elif in_mid_pass(bookmark):
+        _check_same_split(run, source, schedule, place)
+    elif place["source"] != source.identity() or place["rank"] != _seat(run)[0]:
+        bookmark.mark = None  # a new stage may begin between passes
+    bookmark = _what_can_be_restored(source, bookmark)
+    source.prepare(bookmark)
+    run.restart(bookmark)
+    run.steps_seen = place["steps"]
+    run.owed[: len(place["owed"])] = place["owed"]
+
+
+def in_mid_pass(bookmark: Bookmark) -> bool:
+    return bool(bookmark.carried) or (bookmark.mark is not None and bookmark.mark.begun)
+
+
+def _place(state: Any) -> dict[str, Any]:
+    if not isinstance(state, Mapping) or "accumctx_format" not in state:
+        seen = f"keys {list(state)[:8]}" if isinstance(state, Mapping) else type(state).__name__
+        raise ValueError(
+            f"This is not an accumctx state: it has no 'accumctx_format' (got {seen}). Pass what "
+            "the wrapped loader's state_dict() returned."
+        )
+    if state["accumctx_format"] != FORMAT:
+        raise ValueError(
+            f"The state has format {state['accumctx_format']!r}, and this release reads format "
+            f"{FORMAT}. Upgrade accumctx to the release that saved it, or a newer one."
+        )
+    keys = [key for key in state if str(key).startswith("rank")]
+    own = f"rank{world()[0]}"
+    entry = state.get(own if own in keys or not keys else keys[0])
+    faults = [name for name in _COUNTERS if type(state.get(name)) is not int or state[name] < 0]
+    if not (isinstance(entry, (tuple, list)) and len(entry) == 2 and isinstance(entry[0], dict)):
+        faults.append(own)
+    else:
+        faults += [name for name in _PLACE if name not in entry[0]]
+        if not faults and _size(entry[0]) != entry[1]:
+            faults.append(f"part of {own}")
+    if faults:
+        raise ValueError(
+            f"The state is truncated or damaged: it lacks a valid {', '.join(faults)}. Load an "
+            "earlier checkpoint."
+        )
+    assert entry is not None
+    place: dict[str, Any] = entry[0]
+    return place
+
+
+def check_same(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    for name, value in saved.items():
+        if now.get(name) != value:
+            raise ValueError(
+                f"The state was saved with {name} {value!r}, but this loader has "
+                f"{now.get(name)!r}, so resuming would repeat or lose samples. Build the loader as "
+                "it was built then. (A WindowSampler may change batch size and ranks at any point.)"
+            )
+
+
+def _check_same_split(run: Run, source: Source, schedule: Schedule, place: dict[str, Any]) -> None:
+    rank, ranks = _seat(run)
+    saved = {"rank count": place["ranks"], **place["source"], "tail": place["tail"]}
+    now = {"rank count": ranks, **source.identity(), "tail": schedule.tail}
+    if place["steps"] is not None:
+        global_step, saved["steps"] = place["steps"]
+        now["steps"] = schedule.steps(global_step)
+    # One rank's state serves all only if the order owes nothing to that rank's own randomness.
+    rank_free = isinstance(source, SequenceSource) or not source.resumable
+    if not rank_free and (
+        hasattr(source.loader, "state_dict") or now.get("sampler") not in _RANK_FREE_SAMPLERS
+    ):
+        saved["rank"], now["rank"] = place["rank"], rank
+    check_same(saved, now)
+
+
+def _what_can_be_restored(source: Source, bookmark: Bookmark) -> Bookmark:
+    mark = bookmark.mark
+    if not source.resumable:
+        if mark and (mark.exhausted or mark.reach) and mark.reach <= mark.position:
+            return dataclasses.replace(bookmark, mark=mark._replace(exhausted=True))
+        warn(
+            "This loader has no state_dict() of its own, so its place cannot be restored: the "
+            "counters go on, but the pass starts afresh and may repeat samples. Give it "
+            "state_dict() and load_state_dict(), as torchdata's StatefulDataLoader has."
+        )
+        return Bookmark(bookmark.global_step, bookmark.epoch, resumed=True)
+    return without_lost_batches(bookmark)
+
+
+def without_lost_batches(bookmark: Bookmark) -> Bookmark:
+    kept = [(mark, count) for mark, count in bookmark.carried if mark is not None]
+    if len(kept) < len(bookmark.carried):
+        warn(
+            "The unfinished window began on a loader that has since been replaced, so those "
+            "batches cannot be replayed, and its update is the mean of the rest. To avoid this, "
+            "save at a window's end: `if micro.every(n):`."
+        )
+    return dataclasses.replace(bookmark, carried=list(kept))

@@ -1,0 +1,33 @@
+"""The package's error and warning, and the argument check that most modules share."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+import warnings
+
+
+class AccumulationError(RuntimeError):
+    """The training loop did something that would make an update wrong."""
+
+
+class AccumulationWarning(UserWarning):
+    """Training goes on, but may not be the run that the big batch would give."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the package the cause was seen."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, AccumulationWarning, stacklevel=level)
+
+
+def integer(name: str, value: object, minimum: int | None = 1) -> int:
+    """Return `value` as an int. NumPy integers pass; bools and floats do not."""
+    wanted = "an integer" if minimum is None else f"an integer of {minimum} or more"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be {wanted}, got {value!r}.")
+    if minimum is not None and int(value) < minimum:
+        raise ValueError(f"{name} must be {wanted}, got {value!r}.")
+    return int(value)

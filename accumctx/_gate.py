@@ -1,0 +1,170 @@
+"""Optimizers and schedulers for loops that call `step()` on every micro-batch."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from . import _advice, _guards, _private, _update
+from ._errors import AccumulationError
+from ._run import Run, Track
+from ._update import Update
+
+
+class _Gate:
+    """Passes everything but `step` and `zero_grad` through to the object behind it."""
+
+    _inner: Any
+    _run: Run
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_inner":  # not set up yet
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Schedulers replace their optimizer's `step` with a wrapper of it.
+        if name == "step":
+            vars(self)[name] = value
+        else:
+            setattr(self._inner, name, value)
+
+    def state_dict(self) -> Any:
+        return self._inner.state_dict()
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        self._inner.load_state_dict(state_dict)
+
+    def __reduce__(self) -> Any:
+        return operator.itemgetter(0), ((self._inner,),)  # a copy belongs to no loader
+
+    def __repr__(self) -> str:
+        return f"Gated({self._inner!r})"
+
+
+class GatedOptimizer(_Gate, Optimizer):
+    _update: Update
+    _checked = False
+
+    def __init__(self, run: Run, update: Update) -> None:
+        vars(self).update(_inner=update.optimizers[0], _run=run, _update=update)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._inner.add_param_group(param_group)
+
+    @property
+    def _step_supports_amp_scaling(self) -> NoReturn:
+        # GradScaler.step() asks this before it touches anything.
+        raise AccumulationError(
+            "scaler.step() would unscale the gradients on every micro-batch. Pass the scaler to "
+            "accumulate(model, loader, scaler=scaler), call optimizer.step(), and remove "
+            "scaler.scale(), scaler.step() and scaler.update()."
+        )
+
+    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
+        """Nothing in mid-window; the window's one update on its closing batch."""
+        if closure is not None:
+            raise AccumulationError(
+                "A closure would recompute one micro-batch, not the window. Call "
+                "micro.backward(loss) in the block, then optimizer.step() with no argument."
+            )
+        run, inner = self._run, self._inner
+        walk = run.training
+        slot = walk.slot if walk is not None else None
+        if walk is None or slot is None or not slot.entered or not walk.live:
+            self._step_outside_blocks()
+            return
+        _advice.on_step_call(run, inner, slot)
+        if slot.closing:
+            for track in list(run.tracks.values()):
+                if track.window.open and self._trains(track):
+                    _update.close_without_backward(run, track, slot)
+            _update.step(run, slot, self._update)
+        elif not self._checked:
+            self._check_loader()
+
+    def _check_loader(self) -> None:
+        """Once, in mid-window: is it this loader's blocks that make our gradients?"""
+        tracks = [track for track in self._run.tracks.values() if self._trains(track)]
+        for track in tracks:
+            track.managed = vars(self)["_checked"] = True
+        if not tracks:
+            self._step_outside_blocks()
+
+    def _trains(self, track: Track) -> bool:
+        return any(id(param) in track.model.held for param in _guards.params_of([self._inner]))
+
+    def _step_outside_blocks(self) -> None:
+        run, inner = self._run, self._inner
+        slot = run.training.slot if run.training is not None else None
+        params = {id(param): param for param in _guards.params_of([inner])}
+        if slot is not None and slot.entered and slot.closing:  # just after its loop
+            if _update.step(run, slot, self._update) is not None:
+                return
+        if any(t.window.open and self._trains(t) for t in run.tracks.values()):
+            return
+        if not inner.state and all(group.get("lr") == 0 for group in inner.param_groups):
+            inner.step()  # torch.distributed.checkpoint creates the state with such a step
+        else:
+            _guards.tracks_to_step(run, None, params)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Never wipes a window that has not been stepped."""
+        for track in self._run.tracks.values():
+            window = track.window
+            current = track.walk is not None and track.walk.slot is window.closed_on
+            if window.open or (current and id(self._inner) not in window.stepped):
+                if len(self._run.tracks) == 1 or self._trains(track):
+                    return
+        self._inner.zero_grad(set_to_none)
+
+
+class GatedScheduler(_Gate, LRScheduler):
+    _place: int
+
+    def __init__(self, run: Run, scheduler: Any, optimizer: Optimizer) -> None:
+        vars(self).update(_inner=scheduler, _run=run, _place=run.follow(optimizer))
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        """Moves only if the weights have moved since the last call."""
+        if self._run.owed[self._place]:
+            _private.note_optimizer_stepped(self._inner)
+            self._inner.step(*args, **kwargs)
+            self._run.owed[self._place] = False
+
+    def get_lr(self) -> Any:
+        return self._inner.get_lr()
+
+    def get_last_lr(self) -> Any:
+        return self._inner.get_last_lr()
+
+
+def ungated(run: Run, item: Any) -> Any:
+    if not isinstance(item, _Gate):
+        return item
+    if item._run is not run:
+        raise AccumulationError(
+            "This optimizer or scheduler was gated by another loader, and follows that loader's "
+            "windows. Use it with the loader that gated it, or pass the plain one."
+        )
+    return item._inner
+
+
+def gate(
+    run: Run, optimizer: Any, scheduler: Any, max_grad_norm: float | None, skip_nonfinite: bool
+) -> Any:
+    update = Update([ungated(run, optimizer)], [], max_grad_norm, skip_nonfinite)
+    _update.check_arguments(update)
+    if scheduler is not None and (
+        isinstance(scheduler, Optimizer) or not hasattr(scheduler, "step")
+    ):
+        raise TypeError(f"scheduler must be one scheduler, got {type(scheduler).__name__}.")
+    _guards.forbid_raw_steps(run, update.optimizers[0])
+    gated = GatedOptimizer(run, update)
+    if scheduler is None:
+        return gated
+    return gated, GatedScheduler(run, ungated(run, scheduler), update.optimizers[0])

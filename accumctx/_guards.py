@@ -1,0 +1,366 @@
+"""Errors for loops that would make a wrong update. Each says what was seen, its effect, the fix."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from . import _private
+from ._errors import AccumulationError
+from ._model import describe, leaves_of
+from ._parallel import local
+from ._position import Slot
+from ._run import Run, Track
+from ._watch import owners
+from ._window import Options, Window
+
+OUTSIDE_ITS_LOOP = (
+    "accumulate() was entered while its loader had no current batch, so there is no telling which "
+    "window this is. Enter it inside `for batch in loader:`, or after next() on an iterator that "
+    "you keep. If something reads ahead or caches (a prefetcher, itertools.cycle), put wrap() "
+    "outside it."
+)
+SECOND_BLOCK = (
+    "This model has already had a block on the current batch, and a second would count the batch "
+    "twice. Take a new batch from the loader for each block; for several losses, call "
+    "micro.backward() for each in one block. If something reads ahead, put wrap() outside it."
+)
+STALE_MICRO_BATCH = (
+    "The loader has moved on from this MicroBatch's batch, so it would act on the wrong window. "
+    "Finish with a micro-batch before taking the next batch; to prefetch, put wrap() outside the "
+    "prefetcher."
+)
+RAW_STEP = (
+    "optimizer.step() ran in mid-window, on part of the window's gradient, so the run is not the "
+    "big batch's. Use micro.step(optimizer), or `optimizer = loader.gate(optimizer)`, or step "
+    "only `if micro.sync_gradients:` (skip a batch with weight=0, so that its window closes)."
+)
+_FOREIGN = (
+    "so the update would not be the window's gradient. Call micro.backward(loss) in place of "
+    "loss.backward(), inside the block; give another model's loss "
+    "inputs=that_model.parameters(); and train a model from one loader at a time."
+)
+_ZERO_GRAD = (
+    "Remove the zero_grad() (micro.step zeroes, and each window starts from zero), or call it on "
+    "`loader.gate(optimizer)`."
+)
+OTHER_LOADER = (
+    "This model's gradients belong to a window of another loader that has not been stepped, and "
+    "the two would overwrite each other. Train a model from one loader at a time: to mix sources, "
+    "wrap them together, as in wrap(zip(a, b), steps)."
+)
+
+
+def _fail(track: Track, message: str) -> NoReturn:
+    """Raise, and make sure that a loop which catches it does not step on these gradients."""
+    window = track.window
+    if window.closed:
+        window.discard()
+    else:
+        window.void = window.begun
+    track.watch.release()
+    raise AccumulationError(message)
+
+
+# The start of a window
+
+
+def start_from_zero(run: Run, track: Track, slot: Slot) -> None:
+    """Clear what earlier windows left in `.grad`, unless someone else is still using it."""
+    model = track.model
+    for other in run.tracks.values() if len(run.tracks) > 1 else ():
+        busy = other.window.open or other.inside or other.slot is slot
+        if other is not track and busy and not model.held.keys().isdisjoint(other.model.held):
+            raise AccumulationError(
+                "Two blocks in one window were given models that share parameters, so each would "
+                "rescale the other's gradients. Give one block all of them, the same every time: "
+                "accumulate([a, b], loader)."
+            )
+    stale = [grad for param in model.params if (grad := param.grad) is not None]
+    if any(_awaits_step(owner) for grad in stale for owner in _foreign(run, grad)):
+        raise AccumulationError(OTHER_LOADER)
+    # A gradient that no window made came from a backward between blocks. It is left for
+    # `check_untouched`, as the block may yet zero it. With several models it is a GAN's leak.
+    if stale and track.window.closed and len(run.tracks) == 1:
+        if any(p.grad is not None and not list(owners(p.grad)) for p in track.watch.sample):
+            return
+    if stale or model.wrappers:
+        model.drop_grads()
+
+
+def _foreign(run: Run, grad: Tensor) -> list[Track]:
+    return [t for t in owners(grad) if t is not None and t not in run.tracks.values()]
+
+
+def _awaits_step(track: Track) -> bool:
+    walk, window = track.walk, track.window
+    if walk is None or not walk.live:
+        return False
+    return window.open or (window.closed_on is walk.slot and not track.stepped())
+
+
+def check_options(window: Window, options: Options) -> None:
+    for name, old, new in zip(Options._fields, window.options, options, strict=True):
+        if old is not new:
+            raise AccumulationError(
+                f"{name}= changed from {old!r} to {new!r} in mid-window, so the window's gradients "
+                f"would not add up. Pass the same {name}= to every block."
+            )
+
+
+def check_ranks(run: Run, track: Track) -> None:
+    ranks, options = track.model.ranks, track.window.options
+    if ranks is not None and run.ranks is not None and ranks.members != run.ranks.members:
+        raise AccumulationError(
+            f"This model spans ranks {ranks.members}, but the loader's first spans "
+            f"{run.ranks.members}, so they cannot share windows. Give each its own wrapped loader."
+        )
+    hidden = any(not wrapper.reduces_whole_sum for wrapper in track.model.wrappers)
+    if hidden and options.sum_dtype is not None and options.sync_every_batch is False:
+        raise AccumulationError(
+            "With sync_every_batch=False FSDP keeps its own sums, and sum_dtype= would do nothing. "
+            "Use MixedPrecisionPolicy(reduce_dtype=torch.float32), or leave sync_every_batch out."
+        )
+
+
+# Round each backward
+
+
+def check_untouched(track: Track, *, closing: bool) -> None:
+    """Raise if anything has changed the window since the last micro.backward."""
+    window, watch = track.window, track.watch
+    if not window.begun:
+        for param in track.model.holders():
+            if (grad := param.grad) is not None:
+                if not grad.is_meta and _values(grad).any():  # zero_grad may leave zeros
+                    name = track.model.name(param)
+                    _fail(track, f"{name} has a gradient that no micro.backward made, {_FOREIGN}")
+                param.grad = None
+        return
+    if window.void:
+        return
+    if window.closed:
+        if watch.late:
+            _fail(track, f"Another backward has added to the closed window's gradients, {_FOREIGN}")
+        return
+    if not track.managed:
+        if watch.weights_moved(look=watch.probe_is_cheap and watch.stamps is watch.first):
+            _fail(track, RAW_STEP)
+    changed = _private.outdated(watch.stamps)
+    if closing and watch.first is not watch.stamps:
+        # Our own backwards write in place, so by now only a replacement tells.
+        changed += [
+            entry
+            for entry in watch.first
+            if entry[0].grad is not entry[1] and entry[1] is not None and not entry[1].is_sparse
+        ]
+    for param, old, _, _ in changed:
+        new, name = param.grad, track.model.name(param)
+        if old is not None and new is not old:
+            if new is not None and any(wrapper.replaces_grads for wrapper in track.model.wrappers):
+                continue
+            _fail(
+                track,
+                f"The gradient of {name} was cleared or replaced in mid-window, by zero_grad() or "
+                f"by another loader's block, so earlier micro-batches would be lost. {_ZERO_GRAD}",
+            )
+        if old is not None and not old.is_meta and not _values(old).any():
+            _fail(
+                track,
+                f"The gradient of {name} was zeroed in mid-window, so earlier micro-batches would "
+                f"be lost. {_ZERO_GRAD}",
+            )
+        _fail(
+            track,
+            f"The gradient of {name} changed in mid-window outside micro.backward, {_FOREIGN} Clip "
+            "with micro.step(..., max_grad_norm=), or only `if micro.sync_gradients:`.",
+        )
+
+
+def _values(grad: Tensor) -> Tensor:
+    return grad.coalesce().values() if grad.is_sparse else local(grad)
+
+
+def check_weighing(window: Window, given: bool, reduction: str) -> None:
+    if reduction != window.reduction:
+        raise AccumulationError(
+            f"This window began with reduction={window.reduction!r}, and {reduction!r} would mix "
+            "sums with means. Pass the same reduction= for every loss."
+        )
+    if given != window.given:
+        raise AccumulationError(
+            "This window mixes given and omitted weights, which would weigh tokens against "
+            "samples. Pass weight= for every micro-batch or for none (weight=0 is always allowed)."
+        )
+
+
+def ambiguous_count(reason: str) -> AccumulationError:
+    return AccumulationError(
+        f"The samples in this batch cannot be counted: {reason}. A wrong count would weight the "
+        "batch wrongly. Pass what the loss was averaged over: micro.backward(loss, weight=n)."
+    )
+
+
+def check_further_backward(track: Track, weight: float, first_weight: float) -> None:
+    window = track.window
+    if any(wrapper.one_backward for wrapper in track.model.wrappers):
+        raise AccumulationError(
+            "DDP reduces only the first backward after a forward, so a second would leave the "
+            "ranks with different gradients. Add the losses up: micro.backward(loss_a + loss_b)."
+        )
+    if weight != first_weight:
+        raise AccumulationError(
+            f"The losses of one block share one weight, but got weight={weight:g} after "
+            f"{first_weight:g}. Pass the same weight=, or leave it out of the later calls."
+        )
+    if window.stepped or window.overflow:
+        raise AccumulationError(
+            "This window has been unscaled or stepped, so a further loss would be lost or wrongly "
+            "scaled. Call micro.backward() for every loss before micro.unscale() and micro.step()."
+        )
+
+
+def check_reduction(track: Track, closing: bool, shared: bool) -> None:
+    """After a backward: did the wrappers reduce exactly when that was safe and needed?"""
+    window, model = track.window, track.model
+    for wrapper in model.wrappers:
+        try:
+            reduced = wrapper.after_backward(closing)
+        except AccumulationError as error:
+            _fail(track, str(error))
+        if model.ranks is None:
+            continue
+        if closing and reduced is False and any(p.grad is not None for p in wrapper.params):
+            _fail(
+                track,
+                "DDP did not average the gradients in the closing backward, so the ranks would "
+                "drift apart. In every block, call the DDP wrapper itself (not .module), outside "
+                "any no_sync() of your own.",
+            )
+        if reduced and window.narrow and not shared and not closing:
+            _fail(
+                track,
+                "DDP averaged gradients in mid-window, while the ranks had scaled them "
+                "differently. It does so after a forward outside the block: move that forward "
+                "into the block, or run it under torch.no_grad().",
+            )
+    if closing and model.ranks is not None:
+        covered = {id(param) for wrapper in model.wrappers for param in wrapper.params}
+        for param in model.params:
+            if param.grad is not None and id(param) not in covered:
+                _fail(
+                    track,
+                    f"The loss trains {model.name(param)}, which DDP or FSDP does not average, so "
+                    "the ranks would drift apart. Put it inside the wrapped module, and wrap again "
+                    "after unfreezing or replacing a layer. If it is not meant to train, call "
+                    "requires_grad_(False) on it.",
+                )
+
+
+def adopt_strays(run: Run, track: Track, loss: Tensor, inputs: Sequence[Tensor] | None) -> None:
+    """Find parameters that `model` leaves out, where no optimizer will show them to us."""
+    reached = leaves_of(loss) if inputs is None else inputs
+    known = track.model.held.keys()
+    strays = [p for p in reached if id(p) not in known and isinstance(p, torch.nn.Parameter)]
+    if strays:
+        taken = {id(param) for other in run.tracks.values() for param in other.model.holders()}
+        track.model.adopt(param for param in strays if id(param) not in taken)
+
+
+# Before a step
+
+
+def params_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]]
+
+
+def tracks_to_step(run: Run, slot: Slot | None, params: dict[int, Tensor]) -> list[Track]:
+    """The windows that an optimizer over `params` would step; they must all be fit for it."""
+    ready: list[Track] = []
+    unowned = set(params)
+    for track in run.tracks.values():
+        model, window = track.model, track.window
+        if unowned.isdisjoint(model.held) and unowned.isdisjoint(model.strays):
+            continue
+        if window.open:
+            if not ready and not any(
+                t.window.closed_on is slot and unowned & t.model.held.keys()
+                for t in run.tracks.values()
+            ):
+                return []  # its closing batch was skipped, or is yet to come
+            raise AccumulationError(
+                "The optimizer holds a model whose window has not had its closing backward, so it "
+                "would step on part of a gradient. Step after every model's micro.backward()."
+            )
+        if slot is not None and window.closed_on is slot:
+            check_untouched(track, closing=True)
+            ready.append(track)
+            unowned -= model.held.keys()
+            unowned.difference_update(model.strays)
+    for key in unowned:
+        if (grad := params[key].grad) is not None and not _stale_in(run, key, grad):
+            _refuse_outsider(run, ready, params[key], grad)
+    return ready
+
+
+def _stale_in(run: Run, key: int, grad: Tensor) -> bool:
+    """Whether this is a leak into one of the loader's models that had no block this time."""
+    if _foreign(run, grad) or len(run.tracks) < 2:
+        return False
+    for track in run.tracks.values():
+        if key in track.model.held:
+            track.model.held[key].grad = None
+            return True
+    return False
+
+
+def _refuse_outsider(run: Run, ready: list[Track], param: Tensor, grad: Tensor) -> None:
+    if not grad.is_meta and not _values(grad).any():
+        return
+    if not ready:
+        raise AccumulationError(
+            "The optimizer's gradients were not made by a block on its loader's current batch, so "
+            "it would step at the wrong times. Use a gated optimizer only with the loader that "
+            "gated it, and step an optimizer only from its own model's block."
+        )
+    raise AccumulationError(
+        f"The optimizer trains {describe(param)} that `model` does not hold, so its gradient is "
+        "not weighted with the rest. Pass everything that the loss trains: "
+        "accumulate([model, parameter], loader)."
+    )
+
+
+def check_not_wiped(track: Track) -> None:
+    window, sample = track.window, track.watch.sample
+    if sample and not window.stepped and not window.void:
+        if all(param.grad is None for param in sample) and not track.model.grads():
+            _fail(
+                track,
+                "The gradients were cleared between the closing backward and the step, so the "
+                f"update would be lost. {_ZERO_GRAD}",
+            )
+
+
+def forbid_raw_steps(run: Run, optimizer: Optimizer) -> None:
+    """Make `optimizer.step()` raise in mid-window, before it moves anything."""
+    if optimizer in run.guarded:
+        return
+    run_ref = weakref.ref(run)
+
+    def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        run = run_ref()
+        for track in run.tracks.values() if run is not None else ():
+            if track.window.open and track.window.weight:
+                # Once its loop is left and its gradients replaced, the window is history.
+                live = track.walk is not None and track.walk.live
+                if live or not _private.outdated(track.watch.stamps):
+                    if any(id(param) in track.model.held for param in params_of([optimizer])):
+                        raise AccumulationError(RAW_STEP)
+
+    handle = optimizer.register_step_pre_hook(hook)
+    run.guarded[optimizer] = weakref.finalize(run, handle.remove)

@@ -1,0 +1,100 @@
+"""Planning with plain lists: which samples make a window, and how a window is cut up.
+
+The order of `windows` is a promise to users. It rests on `Random.random()` alone, the one
+method whose sequence Python keeps the same across versions.
+"""
+
+from __future__ import annotations
+
+import itertools
+import random
+from array import array
+from collections.abc import Iterator, Sequence
+
+_POOL_WINDOWS = 50  # windows that are sorted together under group_by_length
+
+
+def shuffled(size: int, seed: str) -> Iterator[int]:
+    """A Fisher-Yates shuffle of range(size) that does each swap only when it is asked for."""
+    draw = random.Random(seed).random
+    moved = array("I" if size < 2**32 else "Q", [0]) * size  # value + 1, or 0 if in its place
+    for place in range(size):
+        other = place + int(draw() * (size - place))
+        yield (moved[other] or other + 1) - 1
+        moved[other] = moved[place] or place + 1
+
+
+def windows(
+    size: int, used: int, window_size: int, seed: str | None, group_by: Sequence[int] | None
+) -> Iterator[list[int]]:
+    """Cut the first `used` of `size` samples, shuffled unless `seed` is None, into windows."""
+    order = itertools.islice(range(size) if seed is None else shuffled(size, seed), used)
+    if group_by is None:
+        while window := list(itertools.islice(order, window_size)):
+            yield window
+        return
+    for number in itertools.count():
+        pool = list(itertools.islice(order, window_size * _POOL_WINDOWS))
+        if not pool:
+            return
+        full = len(pool) // window_size
+        # The short window is set aside unsorted, or it would always get the extreme lengths.
+        short = pool[full * window_size :]
+        pool = sorted(pool[: full * window_size], key=group_by.__getitem__)
+        for place in range(full) if seed is None else shuffled(full, f"{seed}/{number}"):
+            yield pool[place * window_size : (place + 1) * window_size]
+        if short:
+            yield short
+
+
+def deal(
+    window: list[int],
+    ranks: int,
+    batch_size: int | None,
+    lengths: Sequence[int] | None,
+    max_tokens: int | None,
+) -> list[list[list[int]]]:
+    """Each rank's micro-batches, the same number for all. An empty one stands for filler."""
+    cap = batch_size or len(window)
+    if lengths is None:
+        count = -(-len(window) // (cap * ranks)) * ranks
+        small, larger = divmod(len(window), count)
+        samples = iter(window)
+        batches = [list(itertools.islice(samples, small + (n < larger))) for n in range(count)]
+        return [batches[rank::ranks] for rank in range(ranks)]
+
+    def cost(batch: list[int]) -> int:
+        return len(batch) * max(lengths[batch[0]], 1) if batch else 0
+
+    # Longest first: a batch's first sample sets its padding, and greedy cuts are the fewest.
+    ordered = sorted(window, key=lengths.__getitem__, reverse=True)
+    batches, start = [], 0
+    while start < len(ordered):
+        fits = cap if max_tokens is None else max_tokens // max(lengths[ordered[start]], 1)
+        batches.append(ordered[start : start + min(cap, fits)])
+        start += len(batches[-1])
+    while len(batches) % ranks:
+        costliest = max(batches, key=lambda batch: (len(batch) > 1, cost(batch)))
+        batches.append(_split_off(costliest, lengths))
+
+    batches.sort(key=cost, reverse=True)
+    hands: list[list[list[int]]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for start in range(0, len(batches), ranks):
+        idlest_first = sorted(range(ranks), key=loads.__getitem__)
+        for rank, batch in zip(idlest_first, batches[start : start + ranks], strict=True):
+            hands[rank].append(batch)
+            loads[rank] += cost(batch)
+    return hands
+
+
+def _split_off(batch: list[int], lengths: Sequence[int]) -> list[int]:
+    """Remove and return the end of `batch`, cut so that the costlier half is cheapest."""
+    cut = min(
+        range(1, len(batch)),
+        key=lambda n: max(n * lengths[batch[0]], (len(batch) - n) * lengths[batch[n]]),
+        default=len(batch),
+    )
+    end = batch[cut:]
+    del batch[cut:]
+    return end

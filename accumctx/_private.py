@@ -1,0 +1,218 @@
+"""Every private torch API that the package uses. tests/test_private.py pins each of them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
+
+BatchNorm = _BatchNorm
+DispatchMode = TorchDispatchMode
+RunningNorm = _NormBase  # BatchNorm and InstanceNorm: the layers that may keep statistics
+
+# A parameter, its gradient, the tensor that counts writes to that gradient, and the count.
+Stamp = tuple[Tensor, Any, Any, int]
+
+
+def survey(roots: Iterable[nn.Module]) -> tuple[list[nn.Module], dict[int, Tensor]]:
+    """`modules()`, and `parameters()` by id, in one walk that builds no names."""
+    modules: list[nn.Module] = []
+    params: dict[int, Tensor] = {}
+    seen = set()
+    stack: list[Any] = [*roots][::-1]
+    while stack:
+        module = stack.pop()
+        if module is None or id(module) in seen:
+            continue
+        seen.add(id(module))
+        modules.append(module)
+        for param in module._parameters.values():
+            if param is not None:
+                params[id(param)] = param
+        if module._modules:
+            stack.extend(reversed(module._modules.values()))
+    return modules, params
+
+
+def version(tensor: Tensor) -> int:
+    """How often `tensor` has been written in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def stamp(params: Iterable[Tensor]) -> list[Stamp]:
+    stamps: list[Stamp] = []
+    for param in params:
+        grad = param.grad
+        if grad is None:
+            stamps.append((param, None, None, 0))
+        else:
+            # A DTensor's own count misses writes to its shard.
+            local: Any = grad if type(grad) is Tensor else getattr(grad, "_local_tensor", grad)
+            stamps.append((param, grad, local, local._version))
+    return stamps
+
+
+def outdated(stamps: list[Stamp]) -> list[Stamp]:
+    """The stamps whose gradient has since been replaced or written."""
+    found = []
+    for entry in stamps:
+        param, grad, local, count = entry
+        if param.grad is not grad or (grad is not None and local._version != count):
+            found.append(entry)
+    return found
+
+
+def multiply(tensors: list[Tensor], factor: float) -> None:
+    if tensors:
+        # A Python float would be rounded to bf16 before it multiplied a bf16 tensor.
+        torch._foreach_mul_(tensors, torch.tensor(factor, dtype=torch.float64, device="cpu"))
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    return tree_map_only(Tensor, function, batch)
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def note_optimizer_stepped(scheduler: Any) -> None:
+    """Spare a resumed scheduler torch's warning that it runs before any optimizer step."""
+    if hasattr(scheduler, "optimizer"):
+        scheduler.optimizer._opt_called = True
+
+
+# GradScaler
+
+
+def scaler_verdicts(scaler: Any, optimizer: object = None) -> list[Tensor]:
+    """The overflow flags that `unscale_` has left, for one optimizer or all, since `update`."""
+    return [
+        flag
+        for key, state in scaler._per_optimizer_states.items()
+        if optimizer is None or key == id(optimizer)
+        for flag in state["found_inf_per_device"].values()
+    ]
+
+
+# DataLoader
+
+
+def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
+    sampler: Iterable[Any] = loader._index_sampler
+    return sampler
+
+
+def has_live_workers(loader: DataLoader[Any]) -> bool:
+    """Whether the next pass reuses persistent workers, and so draws no seed for them."""
+    return bool(loader.persistent_workers and loader._iterator is not None)
+
+
+def iterate_with(loader: DataLoader[Any], indices: Iterable[Any], *, cold: bool) -> Iterator[Any]:
+    """One pass of `loader` over `indices` in place of its sampler; `cold` starts new workers."""
+    twin = copy.copy(loader)
+    vars(twin)["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
+    if cold:
+        twin._iterator = None
+    if twin._iterator is not None:
+        twin._iterator._index_sampler = indices
+    iterator = iter(twin)
+    if twin._iterator is not None:
+        twin._iterator._index_sampler = loader._index_sampler
+        loader._iterator = twin._iterator
+    return iterator
+
+
+def pass_token(iterator: object) -> object:
+    """An object that is replaced when a persistent iterator is rewound, else None."""
+    if getattr(iterator, "_persistent_workers", False):
+        return getattr(iterator, "_sampler_iter", None)
+    return None
+
+
+def follow(loader: object, iterator: Any) -> None:
+    """Point a StatefulDataLoader's state back at `iterator`: it follows the newest one."""
+    if isinstance(loader, DataLoader) and type(loader._iterator) is type(iterator):
+        loader._iterator = iterator
+
+
+# DistributedDataParallel
+
+
+def ddp_reduced_params(ddp: Any) -> list[Tensor] | None:
+    """The parameters that the reducer was built with, or None if they cannot be told."""
+    try:
+        buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    except RuntimeError:  # sparse buckets cannot be listed, but they can be counted
+        trainable = [param for param in ddp._module_parameters if param.requires_grad]
+        return trainable if len(trainable) <= len(ddp_activity(ddp)) else None
+    return [param for bucket in buckets for param in bucket.parameters()]
+
+
+def ddp_activity(ddp: Any) -> Sequence[int]:
+    """Timings, one for each parameter, that change with every backward that reduces."""
+    timings: Sequence[int] = ddp.reducer.get_backward_stats()
+    return timings
+
+
+def ddp_finished(ddp: Any) -> bool:
+    """Whether the last reduction completed; it does not if a parameter got no gradient."""
+    try:
+        ddp.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def ddp_uses_reducer(ddp: Any) -> bool:
+    return not getattr(ddp, "_use_python_reducer", False)
+
+
+# fully_shard
+
+
+class FSDPUnit:
+    """The parameters that one `fully_shard` call manages."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.mesh = group.mesh_info.mesh  # data-parallel dimensions only
+        self.divide_factor: float | None = getattr(group, "gradient_divide_factor", None)
+
+    @classmethod
+    def of(cls, module: Any) -> list[FSDPUnit]:
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None)
+        if groups is None:
+            groups = [state._fsdp_param_group]
+        return [cls(group) for group in groups if group is not None]
+
+    def swap_sync(self, flags: tuple[bool, bool]) -> tuple[bool, bool]:
+        """Set the reduce-scatter and all-reduce switches, which have no public getter."""
+        old = self._group.reduce_grads, self._group.all_reduce_grads
+        self._group.reduce_grads, self._group.all_reduce_grads = flags
+        return old
+
+    def sharded(self) -> list[Tensor]:
+        return [param.sharded_param for param in self._group.fsdp_params]
+
+    def unsharded(self) -> list[Tensor]:
+        """The leaves that backward really reaches; they exist from the first forward on."""
+        params = self._group.fsdp_params
+        return [param._unsharded_param for param in params if hasattr(param, "_unsharded_param")]
+
+    def upcast_sums(self) -> list[Tensor]:
+        """Unreduced gradients that are kept in `reduce_dtype` rather than in `.grad`."""
+        sums = [param.unsharded_accumulated_grad for param in self._group.fsdp_params]
+        return [total for total in sums if total is not None]
+
+    def drop_upcast_sums(self) -> None:
+        for param in self._group.fsdp_params:
+            param.unsharded_accumulated_grad = None
