@@ -1,0 +1,10 @@
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.oracle")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.set_num_threads(1)
+    torch.manual_seed(0)

@@ -1,0 +1,135 @@
+"""The batches that users really have: each is counted rightly, or asks for a weight."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
+from torch.utils.data import DataLoader
+
+from accumctx import AccumulationError, accumulate, wrap
+
+Pair = collections.namedtuple("Pair", "x y")
+X, Y = torch.zeros(5, 7), torch.zeros(5, dtype=torch.long)
+IMAGES = [torch.zeros(3, 8 + n, 8) for n in range(5)]
+TARGETS = [{"boxes": torch.zeros(n + 1, 4)} for n in range(5)]
+
+
+@dataclasses.dataclass
+class Record:
+    x: torch.Tensor
+    note: str = "train"
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    x: torch.Tensor
+
+
+def counts(batches, weight=None):
+    model, loader, found = torch.nn.Linear(1, 1), wrap(batches), []
+    for _ in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(model.bias.sum(), weight)
+        found.append(micro.window_weight)
+    return found
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        X,
+        (X, Y),
+        [X, Y],
+        [X, X[:, :1]],
+        [X, X, X],
+        Pair(X, Y),
+        {"x": X, "y": Y, "epoch": 3, "rate": torch.tensor(0.5), "none": None},
+        collections.UserDict(input_ids=X, attention_mask=X),
+        {"inputs": {"x": X}, "y": Y},
+        Record(X),
+        Slotted(X),
+        X.numpy(),
+        (X.numpy(), Y.numpy(), np.float32(1)),
+        (IMAGES, Y),
+        (IMAGES, TARGETS),
+        [IMAGES, TARGETS],
+        (tuple(IMAGES), tuple(TARGETS)),
+        (list("abcde"), X),
+        {"text": list("abcde"), "y": Y, "split": "train"},
+        ([X, X], Y),
+        pack_sequence([torch.zeros(n) for n in (9, 4, 3, 2, 1)]),
+        X.to_sparse(),
+    ],
+)
+def test_five_samples(batch):
+    assert counts([batch]) == counts(iter([batch, batch]))[:1] == [5]
+
+
+@pytest.mark.parametrize("batch", [3, "text", None, ["a", "b"], {"n": 4}, torch.tensor(2.0)])
+def test_a_batch_with_no_samples_to_count_weighs_one(batch):
+    assert counts([batch]) == [1]
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        (X.T, Y),
+        [X.T, X],
+        {"x": X, "class_weights": torch.zeros(3)},
+        IMAGES,
+        IMAGES[:2],
+        [torch.zeros(80, n) for n in (7, 8, 9)],
+        {"views": [X, X]},
+        (list("abc"), X),
+    ],
+)
+def test_an_ambiguous_batch_asks_for_a_weight(batch):
+    with pytest.raises(AccumulationError, match=r"cannot be counted.*weight=n"):
+        counts([batch])
+    assert counts([batch], weight=np.int64(5)) == [5]
+
+
+@pytest.mark.parametrize(
+    ("samples", "collate_fn"),
+    [
+        (IMAGES, list),
+        (
+            list(zip(IMAGES, TARGETS, strict=True)),
+            lambda samples: tuple(zip(*samples, strict=True)),
+        ),
+        (list(zip(IMAGES, Y, strict=True)), list),
+        (list("abcde"), None),
+        (list("abcde"), list),
+        ([(text, 1.0) for text in "abcde"], None),
+        ([[x, [x, x]] for x in torch.zeros(5, 3, 4, 4)], None),
+        ([{"tokens": [1, 2, 3, 4]}] * 5, None),
+    ],
+)
+def test_a_map_style_loader_knows_its_count(samples, collate_fn):
+    assert counts(DataLoader(samples, 3, collate_fn=collate_fn)) == [3, 2]
+    indices = [[0], [1, 2, 3, 4]]
+    assert counts(DataLoader(samples, batch_sampler=indices, collate_fn=collate_fn)) == [1, 4]
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 3}, {"batch_sampler": [[0, 1, 2], [3, 4]]}])
+@pytest.mark.parametrize("collate_fn", [pad_sequence, lambda samples: torch.stack(samples[1:])])
+def test_sequence_first_or_filtered_batches_are_never_miscounted(collate_fn, options):
+    with pytest.raises(AccumulationError, match=r"fetched 3 samples.*weight=n"):
+        counts(DataLoader(list(X), collate_fn=collate_fn, **options))
+
+
+def test_the_count_is_taken_before_the_loop_edits_the_batch():
+    model, loader = torch.nn.Linear(1, 1), wrap([{"x": X}])
+    for batch in loader:
+        batch["x"] = batch["x"].flatten()
+        with accumulate(model, loader) as micro:
+            micro.backward(model.bias.sum())
+    assert micro.window_weight == 5
+
+
+def test_batches_come_out_untouched():
+    batches = [object(), {"x": X}, None]
+    assert all(got is given for got, given in zip(wrap(batches, 2), batches, strict=True))
