@@ -1,0 +1,469 @@
+"""Loops that go wrong raise or warn with the remedy; loops that are right stay quiet."""
+
+import copy
+import io
+import itertools
+import pickle
+import queue
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
+
+from .oracle import *
+
+BATCHES = make_batches(8)
+
+
+def loop(meddle, where, *, steps=4, model=None, style="micro", optimizer=None, only=None):
+    """The ordinary loop, with `meddle(model, optimizer, batch)` called at one point in it."""
+    model = make_model() if model is None else model
+    loader, raw = wrap(BATCHES, steps), optimizer or sgd(model)
+    gated = loader.gate(raw) if style == "gated" else None
+
+    def at(point):
+        if point == where and only in (None, place):
+            meddle(model, raw, batch)
+
+    for place, batch in enumerate(loader):  # noqa: B007
+        at("before")
+        with accumulate(model, loader) as micro:
+            at("first")
+            micro.backward(token_loss(model, batch), batch[2].sum())
+            at("between")
+            if style == "micro":
+                micro.step(raw)
+            elif style == "gated":
+                gated.step()
+            elif micro.sync_gradients:
+                raw.step()
+        at("after")
+    return model
+
+
+def bare_backward(model, optimizer, batch):
+    sample_loss(model, batch).backward()
+
+
+FAULTS = {
+    "bare backward": (bare_backward, r"micro.backward\(loss\) in place of loss.backward"),
+    "zero_grad": (lambda m, o, b: m.zero_grad(), r"Remove the zero_grad\(\)"),
+    "in-place zero_grad": (lambda m, o, b: o.zero_grad(False), r"Remove the zero_grad\(\)"),
+    "one layer's zero_grad": (lambda m, o, b: m[2].zero_grad(), r"2.weight.*Remove the zero_grad"),
+    "step": (lambda m, o, b: o.step(), r"Use micro.step\(optimizer\)"),
+    "clip": (lambda m, o, b: nn.utils.clip_grad_norm_(m.parameters(), 0.01), "max_grad_norm="),
+}
+
+
+@pytest.mark.parametrize("style", ["micro", "gated", "by hand"])
+@pytest.mark.parametrize("where", ["before", "first", "between", "after"])
+@pytest.mark.parametrize("only", [None, 2])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_meddling_in_mid_window_raises_before_the_update(fault, only, where, style):
+    meddle, remedy = FAULTS[fault]
+    model = make_model()
+    with pytest.raises(AccumulationError, match=remedy):
+        loop(meddle, where, model=model, style=style, only=only)
+    unseen_optimizer = style == "by hand" or (style, where, only) == ("micro", "between", None)
+    if fault != "step" or not unseen_optimizer:
+        assert_same(model, make_model())
+
+
+@pytest.mark.parametrize("style", ["micro", "by hand"])
+def test_a_fused_step_in_mid_window_raises(style):
+    model = make_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)
+    with pytest.raises(AccumulationError, match=r"Use micro.step\(optimizer\)"):
+        loop(FAULTS["step"][0], "after", model=model, optimizer=optimizer, style=style)
+
+
+@pytest.mark.parametrize(("set_to_none", "only"), [(True, None), (False, None), (True, 2)])
+@pytest.mark.parametrize("layer", range(12))
+def test_any_one_layer_of_a_large_model_is_watched(layer, set_to_none, only):
+    model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(11)), nn.Linear(3, 1)).double()
+    model[0].bias.requires_grad_(False)
+    with pytest.raises(AccumulationError, match=r"Remove the zero_grad\(\)"):
+        loop(lambda m, o, b: m[layer].zero_grad(set_to_none), "first", model=model, only=only)
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize(
+    ("fault", "where", "only"),
+    [("bare backward", "between", 3), ("bare backward", "before", 4), ("zero_grad", "between", 3)],
+)
+def test_meddling_at_the_edge_of_a_window_raises(fault, where, only, steps):
+    with pytest.raises(AccumulationError, match=FAULTS[fault][1]):
+        loop(FAULTS[fault][0], where, steps=steps, only=only)
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_loss_backward_in_place_of_micro_backward_raises(steps):
+    model, loader = make_model(), wrap(BATCHES, steps)
+    with pytest.raises(AccumulationError, match=FAULTS["bare backward"][1]):
+        for batch in loader:
+            with accumulate(model, loader) as micro:
+                sample_loss(model, batch).backward()
+                micro.step(sgd(model))
+    assert_same(model, make_model())
+
+
+def test_a_caught_error_voids_its_window_and_training_goes_on():
+    model, loader = make_model(), wrap(BATCHES, 4)
+    optimizer, raised = sgd(model), 0
+    for place, batch in enumerate(loader):
+        if place == 2:
+            bare_backward(model, optimizer, batch)
+        try:
+            train_on(model, loader, batch, optimizer)
+        except AccumulationError:
+            raised += 1
+    assert raised == 1
+    assert_same(model, big_batch([BATCHES[4:]]))
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_two_loaders_may_not_share_a_window(steps):
+    model, first, second = make_model(), wrap(BATCHES, steps), wrap(BATCHES, steps)
+    with pytest.raises(AccumulationError, match=r"wrap\(zip\(a, b\), steps\)"):
+        for batch, other in zip(first, second, strict=True):
+            with accumulate(model, first) as micro:
+                micro.backward(sample_loss(model, batch))
+            train_on(model, second, other, sgd(model))
+    assert_same(model, make_model())
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_two_loaders_may_take_turns_with_whole_windows(by_hand):
+    model, loaders = make_model(), [wrap(BATCHES[:4], 2), wrap(BATCHES[4:], 2)]
+    optimizer, iterators = sgd(model), list(map(iter, loaders))
+    for turn in (0, 0, 1, 1, 0, 0, 1, 1):
+        batch = next(iterators[turn])
+        with accumulate(model, loaders[turn]) as micro:
+            micro.backward(sample_loss(model, batch))
+            if not by_hand:
+                micro.step(optimizer)
+            elif micro.sync_gradients:
+                optimizer.step()
+    assert_same(model, big_batch([BATCHES[n : n + 2] for n in (0, 4, 2, 6)]))
+
+
+def test_a_second_block_for_one_model_never_makes_a_second_update():
+    model, loader = make_model(), wrap(BATCHES[:1], 4)
+    optimizer = sgd(model)
+    for batch in loader:
+        train_on(model, loader, batch, optimizer)
+        for again, remedy in [(model, "a new batch"), ([model], "a new batch"), (model[0], "a, b")]:
+            with pytest.raises(AccumulationError, match=remedy), accumulate(again, loader):
+                pass
+    assert loader.state.global_step == 1
+    assert_same(model, big_batch([BATCHES[:1]]))
+
+
+def test_blocks_in_the_wrong_place():
+    model, loader = make_model(), wrap(BATCHES, 4)
+    with pytest.raises(AccumulationError, match=r"loader = wrap\(loader, steps\)"):
+        accumulate(model, BATCHES)
+    for run_first in (list, train):
+        run_first(loader)
+        with pytest.raises(AccumulationError, match="inside `for batch in loader:`"):
+            train_on(model, loader, BATCHES[0], sgd(model))
+
+
+def test_a_micro_batch_used_too_late():
+    model, loader = make_model(), wrap(BATCHES, 4)
+    batches = iter(loader)
+    loss = sample_loss(model, next(batches))
+    with accumulate(model, loader) as micro:
+        pass
+    with pytest.raises(AccumulationError, match="Move it inside"):
+        micro.backward(loss)
+    next(batches)
+    for call in (lambda: micro.backward(loss), lambda: micro.step(sgd(model))):
+        with pytest.raises(AccumulationError, match="before taking the next batch"):
+            call()
+
+
+def test_an_optimizer_of_another_model_raises():
+    loader = wrap(BATCHES)
+    with pytest.raises(AccumulationError, match="from this model's parameters"):
+        for batch in loader:
+            train_on(make_model(), loader, batch, sgd(make_model()))
+
+
+@pytest.mark.parametrize("nested", [list, lambda loader: next(iter(loader))])
+@pytest.mark.parametrize("kind", ["persistent", "persistent, unwrapped", "generator"])
+def test_a_nested_pass_that_shares_the_iterator_raises(kind, nested):
+    inner = make_loader(8, 2, num_workers=1, persistent_workers=True)
+    model, loader = make_model(), wrap(iter(BATCHES) if kind == "generator" else inner, 2)
+    with pytest.raises(AccumulationError, match="a loader of its own"):
+        for batch in loader:
+            train_on(model, loader, batch, sgd(model))
+            nested(inner if "unwrapped" in kind else iter(loader))
+    # The generator's second batch had been read before the nested pass.
+    assert_same(model, big_batch([BATCHES[:2]] if kind == "generator" else []))
+
+
+def reuse_tensor(buffer):
+    for n in range(4):
+        yield buffer.fill_(n)
+
+
+def reuse_array(buffer):
+    for n in range(4):
+        buffer.numpy()[:] = n
+        yield torch.from_numpy(buffer.numpy())
+
+
+def reuse_dict(buffer):
+    batch = {}
+    for n in range(4):
+        batch["x"] = buffer + n
+        yield batch
+
+
+@pytest.mark.parametrize("stream", [reuse_tensor, reuse_array, reuse_dict])
+def test_a_read_ahead_that_overwrites_the_batch_raises(stream):
+    with pytest.raises(AccumulationError, match='tail="carry"'):
+        next(iter(wrap(stream(torch.zeros(2)), 2)))
+    assert sum(1 for _ in wrap(stream(torch.zeros(2)), 2, tail="carry")) == 4
+
+
+@pytest.mark.parametrize("batch", [torch.full((2,), torch.nan), np.zeros(2), [torch.ones(())]])
+def test_a_stream_may_repeat_one_batch(batch):
+    assert sum(1 for _ in wrap(itertools.repeat(batch, 5), 3)) == 5
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "remedy"),
+    [
+        ({}, {"weight": 2}, "weight= for every micro-batch or for none"),
+        ({"weight": 2}, {}, "weight= for every micro-batch or for none"),
+        ({}, {"reduction": "sum"}, "the same reduction="),
+    ],
+)
+def test_one_window_is_weighed_one_way(first, second, remedy):
+    model, loader = make_model(), wrap(BATCHES[:2], 2)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            if micro.sync_gradients:
+                with pytest.raises(AccumulationError, match=remedy):
+                    micro.backward(sample_loss(model, batch), **second)
+            micro.backward(sample_loss(model, batch), **first)
+            micro.step(sgd(model))
+    assert_same(model, big_batch([BATCHES[:2]]))
+
+
+def test_further_losses_share_the_weight_and_come_before_the_step():
+    model, loader = make_model(), wrap(BATCHES[:1])
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch), 5)
+            with pytest.raises(AccumulationError, match="leave it out of the later calls"):
+                micro.backward(sample_loss(model, batch), 6)
+            micro.backward(sample_loss(model, batch))
+            micro.step(sgd(model))
+            with pytest.raises(AccumulationError, match="for every loss before"):
+                micro.backward(sample_loss(model, batch))
+    assert_same(model, big_batch([BATCHES[:1]], lambda *a: 2 * sample_loss(*a)))
+
+
+def test_options_may_not_change_in_mid_window():
+    model, loader = make_model(), wrap(BATCHES, 2)
+    with pytest.raises(AccumulationError, match="the same scaler= to every block"):
+        for batch in loader:
+            train_on(model, loader, batch, sgd(model), scaler=torch.amp.GradScaler("cpu"))
+
+
+def test_a_hand_stepped_loop_needs_no_zero_grad():
+    model = make_model()
+    bare_backward(model, None, BATCHES[0])
+    loop(None, None, model=model, style="by hand")
+    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
+
+
+class Dies(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("fatal", [0, 1, 3])
+def test_a_backward_that_dies_half_way_voids_its_window(fatal, scaled):
+    model, loader = make_model(), wrap(BATCHES, 4)
+    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", enabled=scaled)
+    for place, batch in enumerate(loader):
+        if place != fatal:
+            train_on(model, loader, batch, optimizer, scaler=scaler)
+            continue
+        with pytest.raises(KeyboardInterrupt), accumulate(model, loader, scaler=scaler) as micro:
+            micro.backward(model[2](Dies.apply(model[0](batch[0]))).mean())
+    assert_same(model, big_batch([BATCHES[4:]]))
+    assert loader.state.global_step == 2
+
+
+def warnings_of(run, match):
+    with pytest.warns(AccumulationWarning, match=match) as caught:
+        run()
+    return len(caught)
+
+
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy])
+def test_ignored_labels_without_a_weight_warn_once(convert):
+    labels = [convert(torch.tensor([[1, -100 * (n > 0)]] * 2)) for n in range(8)]
+    batches = [(*batch, label) for batch, label in zip(BATCHES, labels, strict=True)]
+    assert warnings_of(lambda: train(wrap(batches, 4), 2), r"weight=\(labels != -100\)") == 1
+    train(wrap(batches, 4), tokens=True)
+
+
+def normed():
+    return nn.Sequential(nn.BatchNorm1d(TOKENS).double(), make_model())
+
+
+def test_batch_norm_in_a_split_window_warns_once_and_names_the_layers():
+    model = nn.Sequential(nn.Identity(), normed())
+    assert warnings_of(lambda: train(wrap(BATCHES, 4), 2, model), r"\(1.0\).*GroupNorm") == 1
+    assert_same(
+        train(wrap(BATCHES), model=normed()), big_batch(chunked(BATCHES, 1), model=normed())
+    )
+    wanted = big_batch(chunked(BATCHES, 4), model=normed().eval())
+    assert_same(train(wrap(BATCHES, 4), model=normed().eval()), wanted)
+
+
+def test_a_zero_weight_batch_leaves_running_statistics_alone():
+    poisoned = [BATCHES[0][0] * torch.nan, BATCHES[0][1], BATCHES[0][2] & False]
+    model = train(wrap([BATCHES[0], poisoned, BATCHES[1]]), model=normed(), tokens=True)
+    wanted = big_batch(chunked(BATCHES[:2], 1), token_loss, normed())
+    assert_same(model.state_dict().values(), list(wanted.state_dict().values()))
+
+
+@pytest.mark.parametrize("style", ["micro", "gated"])
+@pytest.mark.parametrize("steps", [2, 4])
+def test_a_learning_rate_that_moves_on_every_micro_batch_warns_once(steps, style):
+    def decay_by_hand(model, optimizer, batch):
+        optimizer.param_groups[0]["lr"] *= 0.9
+
+    def run():
+        loop(decay_by_hand, "after", steps=steps, style=style)
+
+    assert warnings_of(run, r"micro.step\(optimizer, scheduler\)") == 1
+
+
+def test_a_prefetcher_outside_wrap_warns_once():
+    loader, model = wrap(BATCHES, 3), make_model()
+
+    def run():
+        optimizer = sgd(model)
+        for batch, _ in itertools.pairwise(itertools.chain(loader, [None])):
+            train_on(model, loader, batch, optimizer)
+
+    assert warnings_of(run, r"Put wrap\(\) outside it") == 1
+
+
+def test_a_prefetching_thread_outside_wrap_warns():
+    loader, model, ready = wrap(BATCHES, 4), make_model(), queue.Queue()
+    batches = iter(loader)
+    thread = threading.Thread(target=lambda: [ready.put(next(batches)) for _ in range(2)])
+    thread.start()
+    thread.join()
+    assert warnings_of(lambda: train_on(model, loader, ready.get(), sgd(model)), "outside it") == 1
+
+
+def test_cycle_outside_wrap_raises():
+    loader, model = wrap(BATCHES, 4), make_model()
+    with pytest.raises(AccumulationError, match=r"itertools.cycle\), put wrap\(\) outside"):
+        for batch in itertools.islice(itertools.cycle(loader), 20):
+            train_on(model, loader, batch, sgd(model))
+
+
+def swap_in_an_average(model, optimizer, batch):
+    weights = copy.deepcopy(model.state_dict())
+    model.load_state_dict(make_model(1).state_dict())
+    with torch.no_grad():
+        sample_loss(model.eval(), batch)
+    model.train().load_state_dict(weights)
+
+
+def log_gradients(model, optimizer, batch):
+    grads = [param.grad for param in model.parameters() if param.grad is not None]
+    torch.save([grads, copy.deepcopy(grads), [g.norm().item() for g in grads]], io.BytesIO())
+
+
+HARMLESS = [
+    swap_in_an_average,
+    log_gradients,
+    lambda m, o, b: torch.autograd.grad(sample_loss(m, b), list(m.parameters())),
+    lambda m, o, b: sample_loss(pickle.loads(pickle.dumps((m, o)))[0], b).backward(),
+    lambda m, o, b: sample_loss(copy.deepcopy(m), b).backward(),
+    lambda m, o, b: torch.optim.swa_utils.AveragedModel(m).update_parameters(m),
+    lambda m, o, b: o.param_groups[0].update(lr=0.1),
+    lambda m, o, b: m[2].bias.detach().clamp_(-9, 9),
+]
+
+
+@pytest.mark.parametrize("style", ["micro", "gated", "by hand"])
+@pytest.mark.parametrize("where", ["before", "between"])
+@pytest.mark.parametrize("harmless", HARMLESS)
+def test_harmless_habits_stay_quiet(harmless, where, style):
+    assert_same(loop(harmless, where, style=style), big_batch(chunked(BATCHES, 4), token_loss))
+
+
+@pytest.mark.parametrize("style", ["micro", "gated", "by hand"])
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("where", ["before", "first", "after"])
+def test_zero_grad_between_windows_is_quiet(where, set_to_none, style):
+    def zero(model, optimizer, batch):
+        optimizer.zero_grad(set_to_none)
+
+    model = loop(zero, where, style=style, only=3 if where == "after" else 4)
+    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
+    assert_same(loop(zero, where, style=style, steps=1), big_batch(chunked(BATCHES, 1), token_loss))
+
+
+@pytest.mark.parametrize("style", ["micro", "gated", "by hand"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_frozen_or_unoptimised_backbone_is_quiet(frozen, style):
+    wanted, model = make_model(), make_model()
+    wanted[0].requires_grad_(False)
+    model[0].requires_grad_(not frozen)
+    loop(None, None, model=model, optimizer=sgd(model[2]), style=style)
+    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss, wanted))
+
+
+def test_a_gradient_penalty_is_quiet():
+    def penalised(model, batch):
+        x = batch[0].clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return sample_loss(model, batch) + slope.square().mean()
+
+    batches = list(make_loader(7, 2))
+    model, loader = make_model(), wrap(batches, 2)
+    optimizer = sgd(model)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(penalised(model, batch))
+            micro.step(optimizer)
+    assert_same(model, big_batch(chunked(batches, 2), penalised))
+
+
+@pytest.mark.parametrize("steps", [1, 2, 4])
+def test_rates_that_move_once_a_window_are_quiet(steps):
+    model, loader = make_model(), wrap(BATCHES * 2, steps)
+    optimizer = sgd(model)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.9)
+    for batch in loader:
+        train_on(model, loader, batch, optimizer)
+        if loader.state.micro_step == 0:
+            plateau.step(1.0)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * 0.9 ** (16 // steps - 1))
+    for batch in loader:
+        optimizer.param_groups[0]["lr"] = 0.01 / (1 + loader.state.global_step)
+        train_on(model, loader, batch, optimizer)
