@@ -1,0 +1,61 @@
+import itertools
+from collections import Counter
+
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..oracle import chunked, make_loader
+
+
+def shards(*counts):
+    """Different batches for each rank; the last of each is short."""
+    batches = iter(make_loader(3 * sum(counts), 3))
+    hands = [list(itertools.islice(batches, count)) for count in counts]
+    return [[*hand[:-1], [field[:2] for field in hand[-1]]] for hand in hands]
+
+
+def mine(hands):
+    return hands[dist.get_rank()]
+
+
+def windows_of(hands, steps, tail="step", passes=1):
+    """What each update must cover: the ranks' batches side by side, cut every `steps`."""
+    rows = [[batch for batch in row if batch is not None] for row in itertools.zip_longest(*hands)]
+    if tail == "carry":
+        groups = [group for group in chunked(rows * passes, steps) if len(group) == steps]
+    else:
+        groups = [g for g in chunked(rows, steps) if tail == "step" or len(g) == steps] * passes
+    return [list(itertools.chain(*group)) for group in groups]
+
+
+def count_reductions(ddp):
+    calls = []
+
+    def hook(group, bucket):
+        calls.append(bucket.index())
+        return allreduce_hook(group, bucket)
+
+    ddp.register_comm_hook(ddp.process_group, hook)
+    return calls
+
+
+class Collectives(TorchDispatchMode):
+    """Counts every collective, and every read of a scalar."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "c10d" or "_local_scalar_dense" in op.__name__:
+            self.counts[op.__name__.partition(".")[0]] += 1
+        return op(*args, **(kwargs or {}))
+
+
+class Unsized:
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
