@@ -302,7 +302,7 @@ def test_the_current_format_has_a_fixture():
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.stem)
 def test_checkpoints_of_every_format_resume(fixture):
-    """A fixture holds runs' checkpoints from mid-window. It is never written again."""
+    """A fixture holds checkpoints from mid-window and between passes. It is never rewritten."""
     for arguments, checkpoint in torch.load(fixture, weights_only=True):
         job = Job(*arguments)
         (model, steps), (wanted, wanted_steps) = job.run(checkpoint), job.run()
