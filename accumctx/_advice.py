@@ -111,15 +111,15 @@ def on_read_ahead(run: Run) -> None:
 def on_step_call(run: Run, optimizer: Optimizer, slot: Slot) -> None:
     """Follow the learning rate from one micro-batch to the next."""
     rate = optimizer.param_groups[0].get("lr")
-    if isinstance(rate, Tensor):
+    last = run.rates.get(id(optimizer))
+    if last is None or type(rate) is Tensor or rate == last[0]:  # reading a tensor would wait
+        if last is None or last[1] is not slot:
+            run.rates[id(optimizer)] = rate, slot, 0, 0
         return
-    last_rate, last_slot, moves, in_window = run.rates.setdefault(id(optimizer), (rate, slot, 0, 0))
+    _, last_slot, moves, in_window = last
     if last_slot is slot:
         return
-    if rate == last_rate:
-        moves = in_window = 0
-    else:
-        moves, in_window = moves + 1, in_window + (slot.global_step == last_slot.global_step)
+    moves, in_window = moves + 1, in_window + (slot.global_step == last_slot.global_step)
     run.rates[id(optimizer)] = rate, slot, moves, in_window
     # One move is a plateau scheduler or a hand-set rate; a run of them is a stray scheduler.
     if moves >= 3 and in_window >= 2:

@@ -115,7 +115,7 @@ class MicroBatch:
             track.slot = None  # nothing was added, so the block may be tried again
         elif window.closed_on is slot:
             run.count_window(slot)
-        elif kind is None:
+        elif kind is None and self._weight is None:  # else the next backward will check
             _guards.check_untouched(track, closing=False)
             if slot.closing:
                 ranks = track.model.ranks is not None
@@ -155,7 +155,7 @@ class MicroBatch:
             loss = _as_loss(loss)
         if reduction != "mean" and reduction != "sum":
             raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}.")
-        leaves = None if inputs is None else _as_inputs(inputs)
+        leaves = () if inputs is None else _as_inputs(inputs)
         given, first = weight is not None, self._weight is None
         amount = self._weigh(weight, reduction)
         if self._weight is not None:
@@ -200,7 +200,7 @@ class MicroBatch:
             return amount
         if self._weight is not None:
             return self._weight
-        count = self._walk.count(slot)
+        count = slot.count or self._walk.count(slot)
         if isinstance(count, str):
             raise _guards.ambiguous_count(count)
         if slot.tensors and reduction == "mean":
@@ -329,7 +329,7 @@ def _as_loss(loss: Any) -> Tensor:
     return loss.reshape(())
 
 
-def _as_inputs(inputs: Tensor | Iterable[Tensor]) -> list[Tensor]:
+def _as_inputs(inputs: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:
     leaves = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     if not all(isinstance(leaf, Tensor) for leaf in leaves):
         raise TypeError(f"inputs must be tensors, such as model.parameters(), got {inputs!r}.")
@@ -339,4 +339,4 @@ def _as_inputs(inputs: Tensor | Iterable[Tensor]) -> list[Tensor]:
             f"inputs holds no tensor that requires grad, got {inputs!r}. A generator can be used "
             "only once: pass list(model.parameters())."
         )
-    return leaves
+    return tuple(leaves)

@@ -262,9 +262,9 @@ def check_reduction(track: Track, closing: bool, shared: bool) -> None:
                 )
 
 
-def adopt_strays(run: Run, track: Track, loss: Tensor, inputs: Sequence[Tensor] | None) -> None:
+def adopt_strays(run: Run, track: Track, loss: Tensor, inputs: Sequence[Tensor]) -> None:
     """Find parameters that `model` leaves out, where no optimizer will show them to us."""
-    reached = leaves_of(loss) if inputs is None else inputs
+    reached = inputs or leaves_of(loss)
     known = track.model.held.keys()
     strays = [p for p in reached if id(p) not in known and isinstance(p, torch.nn.Parameter)]
     if strays:

@@ -101,7 +101,10 @@ class Pass:
                     return
             slot = Slot(index, micro_step, steps, self.global_step)
             batch = self._present(slot, batch, reader)
-            self._place(slot)
+            if slot.closing or self._has_peers or index + steps >= (self.longest or 0):
+                self._place(slot)
+            else:
+                slot.last = False  # in mid-window and far from the end: nothing to decide
             yield batch
             index += 1
             micro_step += 1

@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import _engine_run_backward
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.overrides import has_torch_function_unary
+from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
@@ -69,10 +72,31 @@ def outdated(stamps: list[Stamp]) -> list[Stamp]:
     return found
 
 
-def multiply(tensors: list[Tensor], factor: float) -> None:
-    if tensors:
-        # A Python float would be rounded to bf16 before it multiplied a bf16 tensor.
-        torch._foreach_mul_(tensors, torch.tensor(factor, dtype=torch.float64, device="cpu"))
+def backward(loss: Tensor, seed: Tensor, retain_graph: bool, inputs: tuple[Tensor, ...]) -> None:
+    """`torch.autograd.backward` without its checks of the seed, which cost more than ours do."""
+    if has_torch_function_unary(loss):
+        torch.autograd.backward(loss, seed, retain_graph, inputs=inputs or None)
+    else:
+        _engine_run_backward(
+            (loss,),
+            (seed,),
+            retain_graph,
+            False,
+            inputs,
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+
+
+def multiply(tensors: list[Tensor], factor: float | Tensor) -> None:
+    if not tensors:
+        return
+    if not isinstance(factor, Tensor):  # a Python float would be rounded to bf16 for bf16 tensors
+        factor = torch.tensor(factor, dtype=torch.float64, device="cpu")
+    for (device, dtype), ((group,), _) in _group_tensors_by_device_and_dtype([[*tensors]]).items():
+        # In the group's own dtype, where that is exact enough, no tensor needs a cast.
+        wide = torch.promote_types(dtype.to_real(), torch.float32)
+        torch._foreach_mul_(group, factor.to(factor.device if factor.is_cpu else device, wide))  # type: ignore[arg-type]
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:

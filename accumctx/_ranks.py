@@ -15,7 +15,7 @@ from ._errors import AccumulationError
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_WIDTH = 12
+_WIDTH = 13
 
 
 class Occasion(enum.IntEnum):
@@ -54,7 +54,6 @@ class Ranks:
         self.groups = groups
         self.members = sorted(members)
         self.size = len(self.members)
-        self.index = self.members.index(dist.get_rank())
         self.device = collective_device(dist.get_backend_config(groups[0]), device)
 
     @classmethod
@@ -66,18 +65,21 @@ class Ranks:
             )
         return cls([group], dist.get_process_group_ranks(group), device)
 
-    def gather(
-        self, occasion: Occasion, values: Sequence[float], tensor: Tensor | None = None
-    ) -> list[tuple[float, ...]]:
-        """For each of `values`, and then for the scalar `tensor`, what every rank has."""
-        table = torch.zeros(self.size, _WIDTH, dtype=torch.float64, device=self.device)
-        row = [occasion, *values] + [0] * (_WIDTH - 1 - len(values))
-        table[self.index].copy_(torch.tensor(row, dtype=torch.float64, device="cpu"))
-        if tensor is not None:
-            table[self.index, 1 + len(values)].copy_(tensor)
+    def gather(self, occasion: Occasion, values: Sequence[Any]) -> list[tuple[float, ...]]:
+        """For each of `values`, what every rank has. The last may be a scalar on any device."""
+        pending = isinstance(values[-1], Tensor)
+        row = [dist.get_rank(), occasion, *values[: len(values) - pending]]
+        table = torch.tensor(
+            row + [0] * (_WIDTH - len(row)), dtype=torch.float64, device=self.device
+        )
+        if pending:
+            table[len(row)].copy_(values[-1])
+        # A gather takes half the round trips of an all-reduce. Newer releases rename it.
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         for group in self.groups:
-            dist.all_reduce(table, group=group)
-        occasions, *columns = zip(*table.tolist(), strict=True)
+            part, table = table, table.new_empty(len(table) * group.size())
+            gather(table, part, group=group)
+        _, occasions, *columns = zip(*sorted(table.view(-1, _WIDTH).tolist()), strict=True)
         if len(set(occasions)) > 1:
             doing = [Occasion(int(code)).name.lower().replace("_", " ") for code in occasions]
             raise AccumulationError(

@@ -245,7 +245,7 @@ class Run:
             self._met, self.reducer_armed = slot, True
             windows = [t.window for t in self.tracks.values() if t.window.open and t.model.ranks]
             report = Report(slot, -1, True, any(w.void for w in windows), 0, len(windows))
-            gathering, _, void, _ = meet(self.ranks, report, None)
+            gathering, _, void, _ = meet(self.ranks, report, 0.0)
             self._others_gathering = bool(gathering)
             for window in windows:
                 window.void = void

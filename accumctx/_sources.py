@@ -160,8 +160,8 @@ class SequenceSource(Source):
         batches = map(self.loader.__getitem__, range(start, len(self.loader)))
         return Reader(batches, position=start)
 
-    def _fetched(self, reader: Reader) -> None:
-        return None
+    def count(self, batch: Any, reader: Reader) -> int | str:
+        return count_samples(batch)
 
 
 class MapSource(Source):

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from . import _guards, _private
 from ._errors import AccumulationError
-from ._parallel import is_dtensor, whole
+from ._parallel import whole
 from ._position import Slot
 from ._run import Run, Track
 from ._window import rescale
@@ -131,7 +132,7 @@ def step(run: Run, slot: Slot, update: Update) -> bool | None:
         overflow = [flag for optimizer in optimizers for flag in _unscale(run, tracks, optimizer)]
         move = not any(flag.item() for flag in overflow)
         if update.max_grad_norm is not None or update.skip_nonfinite:
-            norm = _clip([p for p in params.values() if p.grad is not None], update.max_grad_norm)
+            norm = _clip(params.values(), update.max_grad_norm)
             move = move and not (update.skip_nonfinite and not norm.isfinite())
             for window in windows if update.max_grad_norm is not None else ():
                 window.grad_norm = norm
@@ -157,22 +158,22 @@ def step(run: Run, slot: Slot, update: Update) -> bool | None:
     return move
 
 
-def _clip(params: list[Any], max_norm: float | None) -> Tensor:
+def _clip(params: Iterable[Tensor], max_norm: float | None) -> Tensor:
     """`clip_grad_norm_` that also takes sparse gradients, and plain ones beside DTensors."""
-    by_mesh: dict[object, list[Any]] = {None: params}
-    if any(type(param.grad) is not Tensor or param.grad.is_sparse for param in params):
-        by_mesh = {}
-        for param in params:
-            if param.grad.is_sparse:
-                param.grad = param.grad.coalesce()
-            mesh = param.grad.device_mesh if is_dtensor(param.grad) else None
-            by_mesh.setdefault(mesh, []).append(param)
-    norms = [
-        whole(get_total_norm([p.grad.values() if p.grad.is_sparse else p.grad for p in group]))
-        for group in by_mesh.values()
-    ]
+    by_mesh: defaultdict[object, list[Tensor]] = defaultdict(list)
+    for param in params:
+        if (grad := param.grad) is not None:
+            if grad.is_sparse:
+                param.grad = grad.coalesce()
+                grad = param.grad.values()
+            by_mesh[None if type(grad) is Tensor else getattr(grad, "device_mesh", None)].append(
+                grad
+            )
+    norms = [whole(get_total_norm(grads)) for grads in by_mesh.values()]
     norm = norms[0] if len(norms) == 1 else get_total_norm(norms)
     if max_norm is not None:
-        for group in by_mesh.values():
-            clip_grads_with_norm_(group, max_norm, norm)
+        rescale(
+            [grad for grads in by_mesh.values() for grad in grads],
+            (max_norm / (norm + 1e-6)).clamp(max=1),
+        )
     return norm

@@ -14,7 +14,7 @@ from . import _private
 from ._model import Model
 from ._parallel import local
 
-_SAMPLE = 8  # gradients watched on every micro-batch; all are looked at twice a window
+_SAMPLE = 4  # gradients watched on every micro-batch; all are looked at twice a window
 _PROBE = 64  # weights that are copied, to tell an optimizer's step from a harmless write
 
 

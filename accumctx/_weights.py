@@ -16,7 +16,7 @@ _MAX_DEPTH = 6  # batches are shallow; the limit also ends reference cycles
 
 def as_weight(weight: Any) -> float:
     """A number, or a one-element tensor or array, as a float of 0 or more."""
-    value = weight
+    value: Any = weight.item() if type(weight) is Tensor and not weight.ndim else weight
     if type(value) is not int and type(value) is not float:
         if _is_array(value):
             if math.prod(value.shape) != 1:
@@ -55,10 +55,11 @@ def count_samples(batch: Any, expected: int | None = None) -> int | str:
     `expected` is how many the loader fetched. It settles a choice between readings but
     overrules none, as a collate function may drop, repeat or transpose samples.
     """
+    size = _common_size(batch)
+    if size is not None and (expected is None or expected == size):
+        return size
     readings = _readings(batch, 0)
-    if readings is None or (
-        expected is None and not isinstance(batch, Tensor) and not arrays_in(batch)
-    ):
+    if readings is None or (expected is None and not arrays_in(batch)):
         return 1 if expected is None else expected
     if expected is None and len(readings) == 1:
         return readings.pop()
@@ -67,6 +68,21 @@ def count_samples(batch: Any, expected: int | None = None) -> int | str:
     shapes = ", ".join(str(tuple(array.shape)) for array in arrays_in(batch)[:6])
     fetched = "" if expected is None else f"the loader fetched {expected} samples, but "
     return f"{fetched}it holds {f'shapes {shapes}' if shapes else 'another number of items'}"
+
+
+def _common_size(batch: Any) -> int | None:
+    """A short cut for the usual batch: a flat record of tensors that agree."""
+    kind, size = type(batch), None
+    if kind is list and len(batch) == 2 and getattr(batch[0], "ndim", 3) != 3:  # not two images
+        kind = tuple
+    for field in batch if kind is tuple else batch.values() if kind is dict else (batch,):
+        if type(field) is not Tensor or field.is_nested or not (shape := field.shape):
+            return None
+        if size is None:
+            size = shape[0]
+        elif size != shape[0]:
+            return None
+    return size
 
 
 def arrays_in(node: Any, depth: int = 0) -> list[Any]:

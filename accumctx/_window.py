@@ -8,8 +8,7 @@ When the guess was right, as it is for equal batches, `.grad` is never rescaled.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +25,7 @@ from ._ranks import Occasion, Ranks
 # Under a scaler the guess is this much too large, so that a light batch early in a heavy window
 # does not overflow fp16. It takes 5 bits from the other end of the range.
 _HEADROOM = 32
-_SLACK = 8  # how far the expected weight may grow before the guess is replaced
+_SLACK = 8  # how far the weight may outgrow the guess before it is replaced
 
 
 class Options(NamedTuple):
@@ -49,7 +48,8 @@ class Window:
     scale = 1.0
     _divisor = 0.0  # 0: `.grad` holds nothing yet
     _batches = 0
-    _loss: Tensor | None = None  # this rank's sum of weight * loss
+    _dtype: torch.dtype | None = None
+    _loss: Tensor | float = 0.0  # this rank's sum of weight * loss
     _global: tuple[float, float] | None = None  # all ranks' such sum, and this rank's weight
     _factor = 0.0
     _seed: Tensor | None = None
@@ -59,6 +59,7 @@ class Window:
         self.options = options
         scaler = options.scaler
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._headroom = 1 if self.scaler is None else _HEADROOM
         self.serial = serial  # which of the loader's models this is; the same on every rank
         self.stepped: set[int] = set()  # ids of the optimizers that are done with it
         self.overflow: dict[int, list[Tensor]] = {}  # the scaler's flags, by unscaled optimizer
@@ -73,15 +74,11 @@ class Window:
         return self.begun and not self.closed
 
     def loss(self) -> Tensor:
-        if self._loss is None and self._global is None:
-            return torch.zeros(())
-        if self._global is None:
-            assert self._loss is not None
-            total = self._loss
-        else:
-            dtype = torch.float64 if self._loss is None else self._loss.dtype
-            total = torch.tensor(self._global[0], dtype=dtype)
-        return total / (self.weight if self.reduction == "mean" and self.weight else 1)
+        total = self._loss if self._global is None else self._global[0]
+        if not isinstance(total, Tensor):
+            total = torch.tensor(total, dtype=torch.float64, device="cpu")
+        divisor = self.weight if self.reduction == "mean" and self.weight else 1
+        return (total / divisor).to(self._dtype or torch.float32)
 
     def add(self, weight: float, reduction: str, given: bool) -> None:
         """Count one more micro-batch."""
@@ -97,29 +94,28 @@ class Window:
         slot: Slot,
         shared: bool,
         retain_graph: bool,
-        inputs: Sequence[Tensor] | None,
+        inputs: tuple[Tensor, ...],
     ) -> None:
         """Add one loss of a batch that `add` has counted. `shared`: this backward may sync."""
         if loss.dtype in HALVES:
             loss = loss.float()  # a scale of 65536 is no fp16 number
         if not self.begun:
-            self.begun = True
+            self.begun, self._dtype = True, loss.dtype
             if self.scaler is not None:
                 self.scaler.scale(loss.detach())  # a scaler sets itself up at its first scale()
                 self.scale = self.scaler.get_scale()
         share = weight if self.reduction == "mean" else 1.0
         if weight:
-            term = loss.detach() if type(loss) is Tensor else whole(loss.detach())
-            if self._loss is None:
-                self._loss = term * share
-            else:
-                self._loss.add_(term, alpha=share)
+            # On the host a Python float is cheapest; on a device the sum must stay there.
+            on_host = type(loss) is Tensor and loss.is_cpu
+            term: Any = loss.tolist() if on_host else whole(loss.detach())
+            self._loss += term * share
         if slot.closing:
             self.close(slot)
             self._pour_before_sync()
         elif self.model.ranks is not None:
             self._agree_on_divisor(self.model.ranks, slot, shared)
-        elif weight:
+        elif self.weight * self._headroom > self._divisor * _SLACK:
             self._set_divisor(self._guess(slot))
 
         if weight and not self.void:
@@ -129,10 +125,10 @@ class Window:
                 # Seeding is cheaper than multiplying the loss, which adds to the graph.
                 seed = self._seed = torch.full_like(loss, factor)
                 self._factor = factor
-            torch.autograd.backward(loss, seed, retain_graph, inputs=inputs)
+            _private.backward(loss, seed, retain_graph, inputs)
         elif self.model.wrappers:  # the other ranks wait for this backward's collectives
             with self.model.muted():
-                torch.autograd.backward(loss, None, retain_graph, inputs=inputs)
+                _private.backward(loss, torch.ones_like(loss), retain_graph, inputs)
 
         if slot.closing:
             self.finish_sums()
@@ -146,12 +142,10 @@ class Window:
         batches: float = self._batches + slot.remaining
         if self.options.sum_dtype is not None:
             batches = _power_of_two(batches)  # a bf16 loss would round any other factor
-        wanted = self.weight / self._batches * batches
-        if self.scaler is not None:
-            wanted *= _HEADROOM
+        wanted = self.weight / self._batches * batches * self._headroom
         if not self._divisor:
             return wanted
-        if wanted > self._divisor * _SLACK:
+        if self.weight * self._headroom > self._divisor * _SLACK:
             return self._divisor * _power_of_two(wanted / self._divisor)  # so nothing is rounded
         return self._divisor
 
@@ -222,10 +216,9 @@ class Window:
         self.model.drop_grads()
 
 
-def rescale(grads: list[Tensor], factor: float) -> None:
-    if factor != 1:
-        with torch.no_grad():
-            _private.multiply([g if type(g) is Tensor else local(g) for g in grads], factor)
+def rescale(grads: list[Tensor], factor: float | Tensor) -> None:
+    with torch.no_grad():
+        _private.multiply([g if type(g) is Tensor else local(g) for g in grads], factor)
 
 
 def _power_of_two(at_least: float) -> float:
@@ -243,11 +236,11 @@ class Report(NamedTuple):
     weight: float
 
 
-def meet(ranks: Ranks, report: Report, loss: Tensor | None) -> tuple[float, float, bool, int]:
+def meet(ranks: Ranks, report: Report, loss: Tensor | float) -> tuple[float, float, bool, int]:
     """The window's one collective. Returns the total weight and loss, voidness and the mode."""
     slot = report.slot
     steps, indices, serials, missed, void, modes, weights, losses, *_ = ranks.gather(
-        Occasion.CLOSING_A_WINDOW, [slot.steps, slot.index, *report[1:]], loss
+        Occasion.CLOSING_A_WINDOW, [slot.steps, slot.index, *report[1:], loss]
     )
     ranks.agree(steps, "steps", SAME_STEPS)
     if any(missed) and not all(missed):

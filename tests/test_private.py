@@ -33,6 +33,15 @@ def test_stamps_see_writes_and_replacements():
     assert _private.version(params[0]) > version
 
 
+def test_backward_takes_a_seed_inputs_and_a_kept_graph():
+    a, b = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    loss = (a * b).sum()
+    _private.backward(loss, torch.tensor(3.0), True, (a,))
+    with torch.device("cpu"):  # a torch function mode
+        _private.backward(loss, torch.tensor(2.0), False, ())
+    assert (a.grad.tolist(), b.grad.tolist()) == ([5, 5], [2, 2])
+
+
 def test_multiply_does_not_round_its_factor():
     values = torch.randn(100_000).bfloat16()
     _private.multiply([scaled := values.clone()], 1.003)

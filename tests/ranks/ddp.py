@@ -244,7 +244,7 @@ def case_one_small_collective_a_window_and_one_a_pass():
     train(loader, model=model)  # DDP rebuilds its buckets
     with Collectives() as seen:
         train(loader, 2, model, clip=1.0)
-    assert seen.counts == {"allreduce_": 4 + 4 + 2}  # DDP's, then ours
+    assert seen.counts == {"allreduce_": 4, "_allgather_base_": 4 + 2}  # DDP's, and ours
     with Collectives() as control:
         torch.ones(()).item()
     assert control.counts == {"_local_scalar_dense": 1}
