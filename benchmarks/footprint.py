@@ -1,0 +1,66 @@
+"""Peak memory, import time, and the sampler at scale, each in a fresh process."""
+
+import resource
+import statistics
+import sys
+import time
+
+import torch
+
+from . import processes
+from .timing import table
+
+
+def peak_mb():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def measure_import():
+    start = time.perf_counter()
+    import accumctx  # noqa: F401
+
+    return time.perf_counter() - start
+
+
+def measure_memory(steps):
+    from accumctx import accumulate, wrap
+
+    model = torch.nn.Linear(128, 128)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    train = wrap((torch.randn(32 + n % 32, 128) for n in range(20_000)), steps)
+    for batch in train:
+        with accumulate(model, train) as micro:
+            micro.backward(model(batch).square().mean())
+            micro.step(optimizer)
+    return peak_mb()
+
+
+def measure_sampler(size):
+    from accumctx import WindowSampler
+
+    lengths = torch.randint(1, 512, (size,), dtype=torch.int32)
+    before, start = peak_mb(), time.perf_counter()
+    batches = iter(WindowSampler(size, 512, batch_size=8, lengths=lengths))
+    next(batches)
+    first = time.perf_counter() - start
+    for _ in batches:
+        pass
+    return first, time.perf_counter() - start, peak_mb() - before
+
+
+def main(peers):
+    imports = sorted(processes.run(__name__, "import") * 1e3 for _ in range(7))
+    spread = f"{statistics.median(imports):.0f} ms ({imports[0]:.0f} to {imports[-1]:.0f})"
+    table(["`import accumctx` after torch"], [[spread]])
+    peaks = [[f"{n:,}", f"{processes.run(__name__, 'memory', n):.0f} MB"] for n in (2, 64, 10_000)]
+    table(["steps", "peak memory of the process"], peaks)
+    rows = []
+    for size in (10**5, 10**6, 10**7):
+        first, epoch, memory = processes.run(__name__, "sampler", size)
+        rows.append([f"{size:,}", f"{first:.2f} s", f"{epoch:.1f} s", f"{memory:.0f} MB"])
+    table(["samples, with `lengths`", "first batch", "whole epoch", "added memory"], rows)
+
+
+if __name__ == "__main__":
+    processes.report(globals()[f"measure_{sys.argv[1]}"](*map(int, sys.argv[2:])))
