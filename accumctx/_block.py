@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from . import _advice, _entry, _guards, _update
+from . import _entry, _update
 from ._errors import AccumulationError, integer
 from ._gate import ungated
+from ._guards import advice, blocks, steps
 from ._loader import AccumulationLoader
 from ._update import Update
 from ._weights import as_weight
@@ -88,7 +89,7 @@ class MicroBatch:
         model, loader, options = self._arguments
         self._arguments = None  # a MicroBatch that is kept must not keep workers alive
         run = self._run = loader._run
-        track, walk, slot = self._track, self._walk, self._slot = _entry.enter(
+        track, pass_, slot = self._track, self._pass, self._slot = _entry.enter(
             run, loader._source, model, options
         )
         self._window = track.window
@@ -97,7 +98,7 @@ class MicroBatch:
                 self._shared = _entry.prepare(run, track, slot, undo)
                 self._statistics = _entry.save_statistics(track)
                 self._undo = undo.pop_all()
-        track.walk, track.slot, track.inside, track.interrupted = walk, slot, True, False
+        track.pass_, track.slot, track.inside, track.interrupted = pass_, slot, True, False
         slot.entered = True
         return self
 
@@ -109,14 +110,14 @@ class MicroBatch:
             if self._weight == 0 or slot.filler:
                 _entry.restore_statistics(self._statistics)
             self._undo, self._statistics = None, None
-        if self._walk.slot is not slot or not self._walk.training:
+        if self._pass.slot is not slot or not self._pass.training:
             return
         if kind is not None and self._weight is None and not window.closed:
             track.slot = None  # nothing was added, so the block may be tried again
         elif window.closed_on is slot:
             run.count_window(slot)
         elif kind is None and self._weight is None:  # else the next backward will check
-            _guards.check_untouched(track, closing=False)
+            blocks.check_untouched(track, closing=False)
             if slot.closing:
                 ranks = track.model.ranks is not None
                 if not (run.report_missed(slot) if ranks else window.open):
@@ -144,8 +145,8 @@ class MicroBatch:
             inputs: As in `Tensor.backward`: the only tensors to get a gradient.
         """
         run, track, slot, window = self._run, self._track, self._slot, self._window
-        if self._walk.slot is not slot or not self._walk.training:
-            raise AccumulationError(_guards.STALE_MICRO_BATCH)
+        if self._pass.slot is not slot or not self._pass.training:
+            raise AccumulationError(blocks.STALE_MICRO_BATCH)
         if not track.inside or track.window is not window:
             raise AccumulationError(
                 "micro.backward() came after its block had ended, too late to be timed with the "
@@ -159,15 +160,15 @@ class MicroBatch:
         given, first = weight is not None, self._weight is None
         amount = self._weigh(weight, reduction)
         if self._weight is not None:
-            _guards.check_further_backward(track, amount, self._weight)
+            blocks.check_further_backward(track, amount, self._weight)
             given = bool(window.given)
         if amount and window.reduction and (reduction != window.reduction or given != window.given):
-            _guards.check_weighing(window, given, reduction)
-        _guards.check_untouched(track, closing=slot.closing)
-        if slot.closing and len(run.tracks) > 1 and _advice.may_use_stepped_model(run, track):
-            _advice.on_closing_backward(run, track, slot, loss)
+            blocks.check_weighing(window, given, reduction)
+        blocks.check_untouched(track, closing=slot.closing)
+        if slot.closing and len(run.tracks) > 1 and advice.may_use_stepped_model(run, track):
+            advice.on_closing_backward(run, track, slot, loss)
         if not track.managed and not window.weight and not slot.closing:
-            _guards.adopt_strays(run, track, loss, leaves)
+            blocks.adopt_strays(run, track, loss, leaves)
 
         self._weight = amount
         wrappers = track.model.wrappers
@@ -178,10 +179,10 @@ class MicroBatch:
                 wrapper.before_backward()
             window.backward(loss, amount, slot, self._shared, retain_graph, leaves)
         except BaseException:
-            run.backward_died(track, slot)
+            track.backward_died(slot)
             raise
         if wrappers:
-            _guards.check_reduction(track, slot.closing, self._shared)
+            blocks.check_reduction(track, slot.closing, self._shared)
             run.reducer_armed = False
         if slot.closing:
             track.watch.record_closed(track)
@@ -196,15 +197,15 @@ class MicroBatch:
             return 0.0
         if weight is not None:
             amount = as_weight(weight)
-            self._walk.counting = not amount
+            self._pass.counting = not amount
             return amount
         if self._weight is not None:
             return self._weight
-        count = slot.count or self._walk.count(slot)
+        count = slot.count or self._pass.count(slot)
         if isinstance(count, str):
-            raise _guards.ambiguous_count(count)
+            raise blocks.ambiguous_count(count)
         if slot.tensors and reduction == "mean":
-            _advice.on_omitted_weight(self._run, slot.tensors)
+            advice.on_omitted_weight(self._run, slot.tensors)
         return float(count)
 
     def step(
@@ -227,14 +228,14 @@ class MicroBatch:
             Whether the weights were updated.
         """
         run, track, slot = self._run, self._track, self._slot
-        if self._walk.slot is not slot or not self._walk.training:
-            raise AccumulationError(_guards.STALE_MICRO_BATCH)
+        if self._pass.slot is not slot or not self._pass.training:
+            raise AccumulationError(blocks.STALE_MICRO_BATCH)
         arguments = optimizer, scheduler, max_grad_norm, skip_nonfinite
         if track.checked is None or arguments != track.checked[0]:
             track.checked = _frozen(arguments), self._as_update(*arguments)
             track.managed = True
         update = track.checked[1]
-        _advice.on_step_call(run, update.optimizers[0], slot)
+        advice.on_step_call(run, update.optimizers[0], slot)
         if not slot.closing:
             return False
         _update.close_without_backward(run, track, slot)
@@ -254,14 +255,14 @@ class MicroBatch:
         plain = [ungated(self._run, item) for item in schedulers]
         _update.check_arguments(Update(optimizers, plain, max_norm, skip))
         for item in optimizers:
-            _guards.forbid_raw_steps(self._run, item)
+            steps.forbid_raw_steps(self._run, item)
         # A gated scheduler stays gated, so that a call of the loop's own does not move it twice.
         return Update(optimizers, schedulers, max_norm, skip)
 
     def unscale(self, optimizer: Optimizer | Sequence[Optimizer]) -> None:
         """Make `.grad` the true gradient, for custom clipping. Safe twice, and in mid-window."""
-        if self._walk.slot is not self._slot or not self._walk.training:
-            raise AccumulationError(_guards.STALE_MICRO_BATCH)
+        if self._pass.slot is not self._slot or not self._pass.training:
+            raise AccumulationError(blocks.STALE_MICRO_BATCH)
         optimizers = [ungated(self._run, item) for item in _update.as_list(optimizer)]
         _update.check_arguments(Update(optimizers, [], None, False))
         if self._window.closed:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset, default_collate
 
-from ._advice import batch_norms, listed
 from ._errors import integer
+from ._guards.advice import batch_norms, listed
 from ._parallel import is_dtensor
 from ._trials import Trial, in_float64
 

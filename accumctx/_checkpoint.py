@@ -23,15 +23,17 @@ _RANK_FREE_SAMPLERS = ("SequentialSampler", "DistributedSampler")
 
 
 def save(run: Run, source: Source, schedule: Schedule) -> dict[str, Any]:
-    bookmark, walk = _bookmark(run), run.training
-    in_pass = walk is not None and not walk.following
+    bookmark, pass_ = _bookmark(run), run.training
+    in_pass = pass_ is not None and not pass_.following
     rank, ranks = _seat(run)
     place = {
         "rank": rank,
         "ranks": ranks,
-        "source": walk.identity if walk is not None and in_pass else source.identity(),
+        "source": pass_.identity if pass_ is not None and in_pass else source.identity(),
         "tail": schedule.tail,
-        "steps": (walk.slot.global_step, walk.slot.steps) if walk and walk.slot else run.steps_seen,
+        "steps": (pass_.slot.global_step, pass_.slot.steps)
+        if pass_ and pass_.slot
+        else run.steps_seen,
         "mark": _plain(bookmark.mark),
         "carried": [(_plain(mark), count) for mark, count in bookmark.carried],
         "micro_step": bookmark.micro_step,
@@ -51,10 +53,10 @@ def save(run: Run, source: Source, schedule: Schedule) -> dict[str, Any]:
 
 def _bookmark(run: Run) -> Bookmark:
     """The end of the current window if its update is in the weights, else its start."""
-    walk = run.training
-    if walk is None or walk.following:
+    pass_ = run.training
+    if pass_ is None or pass_.following:
         return run.upcoming()
-    slot = walk.slot
+    slot = pass_.slot
     assert slot is not None
     closed = [track for track in run.tracks.values() if track.window.closed_on is slot]
     stepped = any(track.stepped() for track in closed)
@@ -63,8 +65,10 @@ def _bookmark(run: Run) -> Bookmark:
         for track in closed
     )
     if stepped or (slot.finished and not step_to_come):
-        return Bookmark(slot.global_step + 1, walk.epoch, walk.mark_after(slot))
-    return Bookmark(slot.global_step, walk.epoch, walk.start, walk.carried, walk.start_micro_step)
+        return Bookmark(slot.global_step + 1, pass_.epoch, pass_.mark_after(slot))
+    return Bookmark(
+        slot.global_step, pass_.epoch, pass_.start, pass_.carried, pass_.start_micro_step
+    )
 
 
 def _seat(run: Run) -> tuple[int, int]:

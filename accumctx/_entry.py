@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _advice, _guards
 from ._errors import AccumulationError
+from ._guards import advice, blocks
 from ._passes import Pass
 from ._position import Slot
 from ._ranks import world
-from ._run import Run, Track
+from ._run import Run
 from ._sources import PlannedSource, Source
+from ._track import Track
 from ._watch import Watch
 from ._window import Options, Window
 
@@ -23,45 +24,45 @@ Statistics = tuple[list[Tensor], list[Tensor]] | None
 
 def enter(run: Run, source: Source, model: Any, options: Options) -> tuple[Track, Pass, Slot]:
     track = run.tracks.get(id(model)) or run.track(model, options)
-    walk = run.pass_for_block(track) or _behind_a_prefetcher(run)
-    if not walk.training:
-        run.train_on(walk)
-        _advice.on_training_pass(run, walk, source.loader)
+    pass_ = run.visitors.choose(run.training, track.slot) or _behind_a_prefetcher(run)
+    if not pass_.training:
+        run.train_on(pass_)
+        advice.on_training_pass(run, pass_, source.loader)
         _check_sampler_is_local(run, source, track)
-    slot = walk.slot
+    slot = pass_.slot
     assert slot is not None
     if track.slot is slot or track.inside:
-        raise AccumulationError(_guards.SECOND_BLOCK)
-    if walk.ranks is None and (run.ranks or track.model.ranks):
+        raise AccumulationError(blocks.SECOND_BLOCK)
+    if pass_.ranks is None and (run.ranks or track.model.ranks):
         run.ranks = run.ranks or track.model.ranks
         assert run.ranks is not None
         promised, run.promised = run.promised, None
-        walk.join(run.ranks, promised)
-    if not slot.entered and walk.schedule.tail == "drop":
-        walk.void_if_dropped(slot)
+        pass_.join(run.ranks, promised)
+    if not slot.entered and pass_.schedule.tail == "drop":
+        pass_.void_if_dropped(slot)
 
     window = track.window
     if window.closed or not window.begun:
         _start_window(run, track, slot, options)
     elif options is not window.options:
-        _guards.check_options(window, options)
+        blocks.check_options(window, options)
     # Casts cached by an enclosing autocast may be of old weights, or from a no_grad evaluation.
     torch.clear_autocast_cache()
-    return track, walk, slot
+    return track, pass_, slot
 
 
 def _behind_a_prefetcher(run: Run) -> Pass:
     """A pass whose first blocks were missing, and whose last come after its end, was read ahead."""
-    walk = run.training
-    if walk is None or walk.slot is None or not walk.following or run.skipped_at_start <= 0:
-        raise AccumulationError(_guards.OUTSIDE_ITS_LOOP)
+    pass_ = run.training
+    if pass_ is None or pass_.slot is None or not pass_.following or run.skipped_at_start <= 0:
+        raise AccumulationError(blocks.OUTSIDE_ITS_LOOP)
     run.skipped_at_start -= 1
-    _advice.on_read_ahead(run)
-    last = walk.slot
-    walk.slot = late = Slot(last.index, 0, last.steps, run.global_step)
+    advice.on_read_ahead(run)
+    last = pass_.slot
+    pass_.slot = late = Slot(last.index, 0, last.steps, run.global_step)
     late.closing, late.last = False, True
     late.count = "it was read ahead" if last.count is None else last.count
-    return walk
+    return pass_
 
 
 def _check_sampler_is_local(run: Run, source: Source, track: Track) -> None:
@@ -78,12 +79,12 @@ def _start_window(run: Run, track: Track, slot: Slot, options: Options) -> None:
     previous, watch, model = track.window, track.watch, track.model
     watch.release()
     model.refresh()
-    _guards.start_from_zero(run, track, slot)
+    blocks.start_from_zero(run, track, slot)
     track.window, track.watch = Window(model, options, previous.serial), Watch(model)
     track.windows += previous.begun
     if model.wrappers:
-        _guards.check_ranks(run, track)
-    _advice.on_window_start(run, track, slot)
+        blocks.check_ranks(run, track)
+    advice.on_window_start(run, track, slot)
 
 
 def prepare(run: Run, track: Track, slot: Slot, undo: ExitStack) -> bool:
@@ -98,8 +99,8 @@ def prepare(run: Run, track: Track, slot: Slot, undo: ExitStack) -> bool:
             shared |= sync
         # A forward through DDP in another model's block makes its next backward reduce.
         shared = shared or run.reducer_armed or len(run.tracks) > 1
-    if slot.closing and len(run.tracks) > 1 and _advice.may_use_stepped_model(run, track):
-        _advice.watch_other_models(run, track, slot, undo)
+    if slot.closing and len(run.tracks) > 1 and advice.may_use_stepped_model(run, track):
+        advice.watch_other_models(run, track, slot, undo)
     return shared
 
 

@@ -18,7 +18,7 @@ class AccumulationWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in the package the cause was seen."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
+    while frame is not None and f"{frame.f_globals.get('__name__')}".startswith("accumctx."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, AccumulationWarning, stacklevel=level)
 

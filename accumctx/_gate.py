@@ -9,9 +9,11 @@ from typing import Any, NoReturn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from . import _advice, _guards, _private, _update
+from . import _private, _update
 from ._errors import AccumulationError
-from ._run import Run, Track
+from ._guards import advice, steps
+from ._run import Run
+from ._track import Track
 from ._update import Update
 
 
@@ -73,12 +75,12 @@ class GatedOptimizer(_Gate, Optimizer):
                 "micro.backward(loss) in the block, then optimizer.step() with no argument."
             )
         run, inner = self._run, self._inner
-        walk = run.training
-        slot = walk.slot if walk is not None else None
-        if walk is None or slot is None or not slot.entered or not walk.live:
+        pass_ = run.training
+        slot = pass_.slot if pass_ is not None else None
+        if pass_ is None or slot is None or not slot.entered or not pass_.live:
             self._step_outside_blocks()
             return
-        _advice.on_step_call(run, inner, slot)
+        advice.on_step_call(run, inner, slot)
         if slot.closing:
             for track in list(run.tracks.values()):
                 if track.window.open and self._trains(track):
@@ -96,12 +98,12 @@ class GatedOptimizer(_Gate, Optimizer):
             self._step_outside_blocks()
 
     def _trains(self, track: Track) -> bool:
-        return any(id(param) in track.model.held for param in _guards.params_of([self._inner]))
+        return any(id(param) in track.model.held for param in steps.params_of([self._inner]))
 
     def _step_outside_blocks(self) -> None:
         run, inner = self._run, self._inner
         slot = run.training.slot if run.training is not None else None
-        params = {id(param): param for param in _guards.params_of([inner])}
+        params = {id(param): param for param in steps.params_of([inner])}
         if slot is not None and slot.entered and slot.closing:  # just after its loop
             if _update.step(run, slot, self._update) is not None:
                 return
@@ -110,13 +112,13 @@ class GatedOptimizer(_Gate, Optimizer):
         if not inner.state and all(group.get("lr") == 0 for group in inner.param_groups):
             inner.step()  # torch.distributed.checkpoint creates the state with such a step
         else:
-            _guards.tracks_to_step(run, None, params)
+            steps.tracks_to_step(run, None, params)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Never wipes a window that has not been stepped."""
         for track in self._run.tracks.values():
             window = track.window
-            current = track.walk is not None and track.walk.slot is window.closed_on
+            current = track.closed_on_current_batch()
             if window.open or (current and id(self._inner) not in window.stepped):
                 if len(self._run.tracks) == 1 or self._trains(track):
                     return
@@ -163,7 +165,7 @@ def gate(
         isinstance(scheduler, Optimizer) or not hasattr(scheduler, "step")
     ):
         raise TypeError(f"scheduler must be one scheduler, got {type(scheduler).__name__}.")
-    _guards.forbid_raw_steps(run, update.optimizers[0])
+    steps.forbid_raw_steps(run, update.optimizers[0])
     gated = GatedOptimizer(run, update)
     if scheduler is None:
         return gated

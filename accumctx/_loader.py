@@ -113,31 +113,32 @@ class AccumulationLoader(Generic[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         run, source = self._run, self._source
         kind = PlannedPass if isinstance(source, PlannedSource) else Pass
-        walk = kind(source, self._schedule, run.upcoming())
-        walk.inspecting = not run.had_a_window
-        run.begin(walk)
+        pass_ = kind(source, self._schedule, run.upcoming())
+        pass_.inspecting = not run.had_a_window
+        run.visitors.eligible.add(pass_)
         try:
-            for batch in walk.batches():
-                if not walk.training:
-                    run.visit(walk)
-                slot = walk.slot
+            for batch in pass_.batches():
+                if not pass_.training:
+                    run.visitors.yielded(pass_, run.training)
+                slot = pass_.slot
                 yield batch
-                if walk.training and slot is not None and slot.closing:
-                    run.leave_closing_batch(walk, slot)
-            run.end(walk)
+                if pass_.training and slot is not None and slot.closing:
+                    run.leave_closing_batch(pass_, slot)
+            run.end(pass_)
         finally:
-            run.leave(walk)
+            run.visitors.forget(pass_)
+            pass_.close()
 
     def __len__(self) -> int:
-        source, walk = self._source, self._run.training
-        in_pass = walk is not None and walk.live and not self._run.replaced
+        source, pass_ = self._source, self._run.training
+        in_pass = pass_ is not None and pass_.live and not self._run.replaced
         if isinstance(source, PlannedSource):
-            if in_pass and isinstance(walk, PlannedPass):
-                return source.sampler._count(walk.sampler_epoch())
+            if in_pass and isinstance(pass_, PlannedPass):
+                return source.sampler._count(pass_.sampler_epoch())
             return len(source.sampler)
         length = len(source.loader)
         if self._schedule.tail == "drop":
-            first = walk.bookmark.global_step if walk and in_pass else self._run.global_step
+            first = pass_.bookmark.global_step if pass_ and in_pass else self._run.global_step
             length -= self._schedule.full_windows(length, first)[1]
         return length
 

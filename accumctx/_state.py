@@ -34,18 +34,18 @@ class GradientState:
     @property
     def end_of_dataloader(self) -> bool:
         """Whether the current batch is this pass's last. On a stream, asking may read ahead."""
-        walk = self._run.shown()
-        return walk is not None and walk.is_last()
+        pass_ = self._run.shown()
+        return pass_ is not None and pass_.is_last()
 
     @property
     def epoch(self) -> int:
         """Training passes behind it. One that was abandoned counts when the next begins."""
-        walk = self._run.shown()
-        return self._run.bookmark.epoch if walk is None or walk.following else walk.epoch
+        pass_ = self._run.shown()
+        return self._run.bookmark.epoch if pass_ is None or pass_.following else pass_.epoch
 
     def _slot(self) -> Slot | None:
-        walk = self._run.shown()
-        return None if walk is None else walk.slot
+        pass_ = self._run.shown()
+        return None if pass_ is None else pass_.slot
 
     def __repr__(self) -> str:
         # No end_of_dataloader: printing must not read a stream.

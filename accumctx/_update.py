@@ -13,11 +13,13 @@ from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from . import _guards, _private
+from . import _private
 from ._errors import AccumulationError
+from ._guards import blocks, steps
 from ._parallel import whole
 from ._position import Slot
-from ._run import Run, Track
+from ._run import Run
+from ._track import Track
 from ._window import rescale
 
 
@@ -61,7 +63,7 @@ def close_without_backward(run: Run, track: Track, slot: Slot) -> None:
     window = track.window
     if window.closed or track.slot is not slot:
         return
-    _guards.check_untouched(track, closing=True)
+    blocks.check_untouched(track, closing=True)
     if track.model.wrappers:  # only a backward can make them reduce
         if track.model.ranks is not None:
             run.report_missed(slot)
@@ -73,9 +75,9 @@ def close_without_backward(run: Run, track: Track, slot: Slot) -> None:
 
 def unscale(run: Run, slot: Slot, optimizers: Sequence[Optimizer]) -> None:
     for optimizer in optimizers:
-        params = {id(param): param for param in _guards.params_of([optimizer])}
+        params = {id(param): param for param in steps.params_of([optimizer])}
         if not any(t.window.open and params.keys() & t.model.held for t in run.tracks.values()):
-            _unscale(run, _guards.tracks_to_step(run, slot, params), optimizer)
+            _unscale(run, steps.tracks_to_step(run, slot, params), optimizer)
 
 
 def _unscale(run: Run, tracks: list[Track], optimizer: Optimizer) -> list[Tensor]:
@@ -83,7 +85,7 @@ def _unscale(run: Run, tracks: list[Track], optimizer: Optimizer) -> list[Tensor
     scalers = {track.window.scaler for track in tracks}
     if scalers <= {None}:
         return []
-    params = [param for param in _guards.params_of([optimizer]) if param.grad is not None]
+    params = [param for param in steps.params_of([optimizer]) if param.grad is not None]
     keys = {id(param) for param in params}
     tracks = [t for t in tracks if keys & t.model.held.keys() or keys & t.model.strays.keys()]
     scaler = tracks[0].window.scaler if tracks else None
@@ -113,8 +115,8 @@ def _unscale(run: Run, tracks: list[Track], optimizer: Optimizer) -> list[Tensor
 
 def step(run: Run, slot: Slot, update: Update) -> bool | None:
     """Update from the windows that `slot` closed. None if the optimizers hold none of them."""
-    params = {id(param): param for param in _guards.params_of(update.optimizers)}
-    tracks = _guards.tracks_to_step(run, slot, params)
+    params = {id(param): param for param in steps.params_of(update.optimizers)}
+    tracks = steps.tracks_to_step(run, slot, params)
     if not tracks:
         return None
     windows = [track.window for track in tracks]
@@ -122,10 +124,10 @@ def step(run: Run, slot: Slot, update: Update) -> bool | None:
     if not optimizers:
         return False
     if len(optimizers) < len(update.optimizers):
-        params = {id(param): param for param in _guards.params_of(optimizers)}
+        params = {id(param): param for param in steps.params_of(optimizers)}
     for track in tracks:
         track.managed = True
-        _guards.check_not_wiped(track)
+        steps.check_not_wiped(track)
 
     move = any(window.weight for window in windows) and not any(window.void for window in windows)
     if move:

@@ -1,4 +1,4 @@
-"""Watching a window's gradients for changes that accumctx did not make. `_guards` judges them."""
+"""Watching a window's gradients for changes that accumctx did not make. The guards judge them."""
 
 from __future__ import annotations
 

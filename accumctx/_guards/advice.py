@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
-from . import _order, _private
-from ._errors import warn
-from ._model import HALVES, leaves_of
-from ._passes import Pass
-from ._position import Slot
-from ._run import Run, Track
+from .. import _order, _private
+from .._errors import warn
+from .._model import HALVES, leaves_of
+from .._passes import Pass
+from .._position import Slot
+from .._run import Run
+from .._track import Track
 
 _LONG_WINDOW = 32  # micro-batches; a bf16 sum of this many is about 0.6% off
 
@@ -82,8 +83,8 @@ def on_omitted_weight(run: Run, arrays: list[Any]) -> None:
             )
 
 
-def on_training_pass(run: Run, walk: Pass, loader: Any) -> None:
-    if walk.thread != threading.get_ident() and run.skipped_at_start > 0:
+def on_training_pass(run: Run, pass_: Pass, loader: Any) -> None:
+    if pass_.thread != threading.get_ident() and run.skipped_at_start > 0:
         on_read_ahead(run)
     for sampler in _order.samplers(loader):
         if isinstance(sampler, DistributedSampler):

@@ -1,23 +1,22 @@
-"""Errors for loops that would make a wrong update. Each says what was seen, its effect, the fix."""
+"""Errors round a block and its backward."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from . import _private
-from ._errors import AccumulationError
-from ._model import describe, leaves_of
-from ._parallel import local
-from ._position import Slot
-from ._run import Run, Track
-from ._watch import owners
-from ._window import Options, Window
+from .. import _private
+from .._errors import AccumulationError
+from .._model import leaves_of
+from .._parallel import local
+from .._position import Slot
+from .._run import Run
+from .._track import Track
+from .._watch import owners
+from .._window import Options, Window
 
 OUTSIDE_ITS_LOOP = (
     "accumulate() was entered while its loader had no current batch, so there is no telling which "
@@ -45,7 +44,7 @@ _FOREIGN = (
     "loss.backward(), inside the block; give another model's loss "
     "inputs=that_model.parameters(); and train a model from one loader at a time."
 )
-_ZERO_GRAD = (
+ZERO_GRAD = (
     "Remove the zero_grad() (micro.step zeroes, and each window starts from zero), or call it on "
     "`loader.gate(optimizer)`."
 )
@@ -56,7 +55,7 @@ OTHER_LOADER = (
 )
 
 
-def _fail(track: Track, message: str) -> NoReturn:
+def fail(track: Track, message: str) -> NoReturn:
     """Raise, and make sure that a loop which catches it does not step on these gradients."""
     window = track.window
     if window.closed:
@@ -82,7 +81,7 @@ def start_from_zero(run: Run, track: Track, slot: Slot) -> None:
                 "accumulate([a, b], loader)."
             )
     stale = [grad for param in model.params if (grad := param.grad) is not None]
-    if any(_awaits_step(owner) for grad in stale for owner in _foreign(run, grad)):
+    if any(owner.awaits_step() for grad in stale for owner in foreign_owners(run, grad)):
         raise AccumulationError(OTHER_LOADER)
     # A gradient that no window made came from a backward between blocks. It is left for
     # `check_untouched`, as the block may yet zero it. With several models it is a GAN's leak.
@@ -93,15 +92,8 @@ def start_from_zero(run: Run, track: Track, slot: Slot) -> None:
         model.drop_grads()
 
 
-def _foreign(run: Run, grad: Tensor) -> list[Track]:
+def foreign_owners(run: Run, grad: Tensor) -> list[Track]:
     return [t for t in owners(grad) if t is not None and t not in run.tracks.values()]
-
-
-def _awaits_step(track: Track) -> bool:
-    walk, window = track.walk, track.window
-    if walk is None or not walk.live:
-        return False
-    return window.open or (window.closed_on is walk.slot and not track.stepped())
 
 
 def check_options(window: Window, options: Options) -> None:
@@ -137,20 +129,20 @@ def check_untouched(track: Track, *, closing: bool) -> None:
     if not window.begun:
         for param in track.model.holders():
             if (grad := param.grad) is not None:
-                if not grad.is_meta and _values(grad).any():  # zero_grad may leave zeros
+                if has_values(grad):
                     name = track.model.name(param)
-                    _fail(track, f"{name} has a gradient that no micro.backward made, {_FOREIGN}")
+                    fail(track, f"{name} has a gradient that no micro.backward made, {_FOREIGN}")
                 param.grad = None
         return
     if window.void:
         return
     if window.closed:
         if watch.late:
-            _fail(track, f"Another backward has added to the closed window's gradients, {_FOREIGN}")
+            fail(track, f"Another backward has added to the closed window's gradients, {_FOREIGN}")
         return
     if not track.managed:
         if watch.weights_moved(look=watch.probe_is_cheap and watch.stamps is watch.first):
-            _fail(track, RAW_STEP)
+            fail(track, RAW_STEP)
     changed = _private.outdated(watch.stamps)
     if closing and watch.first is not watch.stamps:
         # Our own backwards write in place, so by now only a replacement tells.
@@ -164,26 +156,29 @@ def check_untouched(track: Track, *, closing: bool) -> None:
         if old is not None and new is not old:
             if new is not None and any(wrapper.replaces_grads for wrapper in track.model.wrappers):
                 continue
-            _fail(
+            fail(
                 track,
                 f"The gradient of {name} was cleared or replaced in mid-window, by zero_grad() or "
-                f"by another loader's block, so earlier micro-batches would be lost. {_ZERO_GRAD}",
+                f"by another loader's block, so earlier micro-batches would be lost. {ZERO_GRAD}",
             )
-        if old is not None and not old.is_meta and not _values(old).any():
-            _fail(
+        if old is not None and not has_values(old):
+            fail(
                 track,
                 f"The gradient of {name} was zeroed in mid-window, so earlier micro-batches would "
-                f"be lost. {_ZERO_GRAD}",
+                f"be lost. {ZERO_GRAD}",
             )
-        _fail(
+        fail(
             track,
             f"The gradient of {name} changed in mid-window outside micro.backward, {_FOREIGN} Clip "
             "with micro.step(..., max_grad_norm=), or only `if micro.sync_gradients:`.",
         )
 
 
-def _values(grad: Tensor) -> Tensor:
-    return grad.coalesce().values() if grad.is_sparse else local(grad)
+def has_values(grad: Tensor) -> bool:
+    """False for the zeros that `zero_grad` may leave. It reads the device, so ask on suspicion."""
+    return not grad.is_meta and bool(
+        (grad.coalesce().values() if grad.is_sparse else local(grad)).any()
+    )
 
 
 def check_weighing(window: Window, given: bool, reduction: str) -> None:
@@ -232,18 +227,18 @@ def check_reduction(track: Track, closing: bool, shared: bool) -> None:
         try:
             reduced = wrapper.after_backward(closing)
         except AccumulationError as error:
-            _fail(track, str(error))
+            fail(track, str(error))
         if model.ranks is None:
             continue
         if closing and reduced is False and any(p.grad is not None for p in wrapper.params):
-            _fail(
+            fail(
                 track,
                 "DDP did not average the gradients in the closing backward, so the ranks would "
                 "drift apart. In every block, call the DDP wrapper itself (not .module), outside "
                 "any no_sync() of your own.",
             )
         if reduced and window.narrow and not shared and not closing:
-            _fail(
+            fail(
                 track,
                 "DDP averaged gradients in mid-window, while the ranks had scaled them "
                 "differently. It does so after a forward outside the block: move that forward "
@@ -253,7 +248,7 @@ def check_reduction(track: Track, closing: bool, shared: bool) -> None:
         covered = {id(param) for wrapper in model.wrappers for param in wrapper.params}
         for param in model.params:
             if param.grad is not None and id(param) not in covered:
-                _fail(
+                fail(
                     track,
                     f"The loss trains {model.name(param)}, which DDP or FSDP does not average, so "
                     "the ranks would drift apart. Put it inside the wrapped module, and wrap again "
@@ -270,97 +265,3 @@ def adopt_strays(run: Run, track: Track, loss: Tensor, inputs: Sequence[Tensor])
     if strays:
         taken = {id(param) for other in run.tracks.values() for param in other.model.holders()}
         track.model.adopt(param for param in strays if id(param) not in taken)
-
-
-# Before a step
-
-
-def params_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    return [p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]]
-
-
-def tracks_to_step(run: Run, slot: Slot | None, params: dict[int, Tensor]) -> list[Track]:
-    """The windows that an optimizer over `params` would step; they must all be fit for it."""
-    ready: list[Track] = []
-    unowned = set(params)
-    for track in run.tracks.values():
-        model, window = track.model, track.window
-        if unowned.isdisjoint(model.held) and unowned.isdisjoint(model.strays):
-            continue
-        if window.open:
-            if not ready and not any(
-                t.window.closed_on is slot and unowned & t.model.held.keys()
-                for t in run.tracks.values()
-            ):
-                return []  # its closing batch was skipped, or is yet to come
-            raise AccumulationError(
-                "The optimizer holds a model whose window has not had its closing backward, so it "
-                "would step on part of a gradient. Step after every model's micro.backward()."
-            )
-        if slot is not None and window.closed_on is slot:
-            check_untouched(track, closing=True)
-            ready.append(track)
-            unowned -= model.held.keys()
-            unowned.difference_update(model.strays)
-    for key in unowned:
-        if (grad := params[key].grad) is not None and not _stale_in(run, key, grad):
-            _refuse_outsider(run, ready, params[key], grad)
-    return ready
-
-
-def _stale_in(run: Run, key: int, grad: Tensor) -> bool:
-    """Whether this is a leak into one of the loader's models that had no block this time."""
-    if _foreign(run, grad) or len(run.tracks) < 2:
-        return False
-    for track in run.tracks.values():
-        if key in track.model.held:
-            track.model.held[key].grad = None
-            return True
-    return False
-
-
-def _refuse_outsider(run: Run, ready: list[Track], param: Tensor, grad: Tensor) -> None:
-    if not grad.is_meta and not _values(grad).any():
-        return
-    if not ready:
-        raise AccumulationError(
-            "The optimizer's gradients were not made by a block on its loader's current batch, so "
-            "it would step at the wrong times. Use a gated optimizer only with the loader that "
-            "gated it, and step an optimizer only from its own model's block."
-        )
-    raise AccumulationError(
-        f"The optimizer trains {describe(param)} that `model` does not hold, so its gradient is "
-        "not weighted with the rest. Pass everything that the loss trains: "
-        "accumulate([model, parameter], loader)."
-    )
-
-
-def check_not_wiped(track: Track) -> None:
-    window, sample = track.window, track.watch.sample
-    if sample and not window.stepped and not window.void:
-        if all(param.grad is None for param in sample) and not track.model.grads():
-            _fail(
-                track,
-                "The gradients were cleared between the closing backward and the step, so the "
-                f"update would be lost. {_ZERO_GRAD}",
-            )
-
-
-def forbid_raw_steps(run: Run, optimizer: Optimizer) -> None:
-    """Make `optimizer.step()` raise in mid-window, before it moves anything."""
-    if optimizer in run.guarded:
-        return
-    run_ref = weakref.ref(run)
-
-    def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        run = run_ref()
-        for track in run.tracks.values() if run is not None else ():
-            if track.window.open and track.window.weight:
-                # Once its loop is left and its gradients replaced, the window is history.
-                live = track.walk is not None and track.walk.live
-                if live or not _private.outdated(track.watch.stamps):
-                    if any(id(param) in track.model.held for param in params_of([optimizer])):
-                        raise AccumulationError(RAW_STEP)
-
-    handle = optimizer.register_step_pre_hook(hook)
-    run.guarded[optimizer] = weakref.finalize(run, handle.remove)
