@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from . import _entry, _update
+from . import _entry, _gate, _update
 from ._errors import AccumulationError, integer
-from ._gate import ungated
-from ._guards import advice, blocks, steps
+from ._guards import advice, blocks
 from ._loader import AccumulationLoader
 from ._update import Update
 from ._weights import as_weight
@@ -76,6 +75,7 @@ class MicroBatch:
 
     _weight: float | None = None  # set by the first backward
     _undo: ExitStack | None = None
+    _step_called = False
     _shared = False  # a backward in this block may reduce over ranks
 
     def __init__(self, model: Any, loader: AccumulationLoader[Any], options: Options) -> None:
@@ -122,6 +122,8 @@ class MicroBatch:
                 ranks = track.model.ranks is not None
                 if not (run.report_missed(slot) if ranks else window.open):
                     run.count_window(slot)
+        if not self._step_called and track.checked is not None and kind is None:
+            advice.follow_learning_rate(run, track.checked[1].optimizers[0], slot)
         if run.unsettled:
             run.settle_scalers()
 
@@ -167,8 +169,11 @@ class MicroBatch:
         blocks.check_untouched(track, closing=slot.closing)
         if slot.closing and len(run.tracks) > 1 and advice.may_use_stepped_model(run, track):
             advice.on_closing_backward(run, track, slot, loss)
-        if not track.managed and not window.weight and not slot.closing:
-            blocks.adopt_strays(run, track, loss, leaves)
+        if not track.managed and (track.watch.thorough or not window.weight):
+            if window.begun or not slot.closing or track.model.ranks:  # else nothing is split
+                blocks.adopt_strays(run, track, loss, leaves)
+        if window.scaler is not None and not window.begun:
+            blocks.check_not_scaled(window, loss)
 
         self._weight = amount
         wrappers = track.model.wrappers
@@ -189,7 +194,7 @@ class MicroBatch:
         else:
             track.watch.record(track)
         if not track.managed:
-            track.watch.take_probe()
+            track.watch.take_probe(closing=slot.closing)
 
     def _weigh(self, weight: SupportsFloat | None, reduction: str) -> float:
         slot = self._slot
@@ -232,10 +237,10 @@ class MicroBatch:
             raise AccumulationError(blocks.STALE_MICRO_BATCH)
         arguments = optimizer, scheduler, max_grad_norm, skip_nonfinite
         if track.checked is None or arguments != track.checked[0]:
-            track.checked = _frozen(arguments), self._as_update(*arguments)
+            track.checked = _frozen(arguments), _gate.as_update(run, *arguments)
             track.managed = True
-        update = track.checked[1]
-        advice.on_step_call(run, update.optimizers[0], slot)
+        update, self._step_called = track.checked[1], True
+        advice.follow_learning_rate(run, update.optimizers[0], slot)
         if not slot.closing:
             return False
         _update.close_without_backward(run, track, slot)
@@ -249,21 +254,11 @@ class MicroBatch:
             )
         return moved
 
-    def _as_update(self, optimizer: Any, scheduler: Any, max_norm: Any, skip: bool) -> Update:
-        optimizers = [ungated(self._run, item) for item in _update.as_list(optimizer)]
-        schedulers = _update.as_list(scheduler)
-        plain = [ungated(self._run, item) for item in schedulers]
-        _update.check_arguments(Update(optimizers, plain, max_norm, skip))
-        for item in optimizers:
-            steps.forbid_raw_steps(self._run, item)
-        # A gated scheduler stays gated, so that a call of the loop's own does not move it twice.
-        return Update(optimizers, schedulers, max_norm, skip)
-
     def unscale(self, optimizer: Optimizer | Sequence[Optimizer]) -> None:
         """Make `.grad` the true gradient, for custom clipping. Safe twice, and in mid-window."""
         if self._pass.slot is not self._slot or not self._pass.training:
             raise AccumulationError(blocks.STALE_MICRO_BATCH)
-        optimizers = [ungated(self._run, item) for item in _update.as_list(optimizer)]
+        optimizers = [_gate.ungated(self._run, item) for item in _update.as_list(optimizer)]
         _update.check_arguments(Update(optimizers, [], None, False))
         if self._window.closed:
             _update.unscale(self._run, self._slot, optimizers)

@@ -12,9 +12,10 @@ from torch import Tensor
 from ._errors import warn
 from ._position import Bookmark, Mark
 from ._ranks import world
+from ._resumable import PlannedSource
 from ._run import Run
 from ._schedule import Schedule
-from ._sources import PlannedSource, SequenceSource, Source
+from ._sources import SequenceSource, Source
 
 FORMAT = 1
 _COUNTERS = ("global_step", "epoch")

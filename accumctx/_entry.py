@@ -13,8 +13,9 @@ from ._guards import advice, blocks
 from ._passes import Pass
 from ._position import Slot
 from ._ranks import world
+from ._resumable import PlannedSource
 from ._run import Run
-from ._sources import PlannedSource, Source
+from ._sources import Source
 from ._track import Track
 from ._watch import Watch
 from ._window import Options, Window
@@ -80,8 +81,10 @@ def _start_window(run: Run, track: Track, slot: Slot, options: Options) -> None:
     watch.release()
     model.refresh()
     blocks.start_from_zero(run, track, slot)
-    track.window, track.watch = Window(model, options, previous.serial), Watch(model)
     track.windows += previous.begun
+    # The costlier checks run in windows 1, 2, 4, 8, ...: most faults are there from the start.
+    track.watch = Watch(model, thorough=track.windows.bit_count() == 1)
+    track.window = Window(model, options, previous.serial)
     if model.wrappers:
         blocks.check_ranks(run, track)
     advice.on_window_start(run, track, slot)

@@ -12,8 +12,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from . import _private, _update
 from ._errors import AccumulationError
 from ._guards import advice, steps
+from ._model import params_of
 from ._run import Run
-from ._track import Track
 from ._update import Update
 
 
@@ -80,10 +80,10 @@ class GatedOptimizer(_Gate, Optimizer):
         if pass_ is None or slot is None or not slot.entered or not pass_.live:
             self._step_outside_blocks()
             return
-        advice.on_step_call(run, inner, slot)
+        advice.follow_learning_rate(run, inner, slot)
         if slot.closing:
             for track in list(run.tracks.values()):
-                if track.window.open and self._trains(track):
+                if track.window.open and track.is_trained_by(self._inner):
                     _update.close_without_backward(run, track, slot)
             _update.step(run, slot, self._update)
         elif not self._checked:
@@ -91,23 +91,20 @@ class GatedOptimizer(_Gate, Optimizer):
 
     def _check_loader(self) -> None:
         """Once, in mid-window: is it this loader's blocks that make our gradients?"""
-        tracks = [track for track in self._run.tracks.values() if self._trains(track)]
+        tracks = [track for track in self._run.tracks.values() if track.is_trained_by(self._inner)]
         for track in tracks:
             track.managed = vars(self)["_checked"] = True
         if not tracks:
             self._step_outside_blocks()
 
-    def _trains(self, track: Track) -> bool:
-        return any(id(param) in track.model.held for param in steps.params_of([self._inner]))
-
     def _step_outside_blocks(self) -> None:
         run, inner = self._run, self._inner
         slot = run.training.slot if run.training is not None else None
-        params = {id(param): param for param in steps.params_of([inner])}
+        params = {id(param): param for param in params_of([inner])}
         if slot is not None and slot.entered and slot.closing:  # just after its loop
             if _update.step(run, slot, self._update) is not None:
                 return
-        if any(t.window.open and self._trains(t) for t in run.tracks.values()):
+        if any(t.window.open and t.is_trained_by(self._inner) for t in run.tracks.values()):
             return
         if not inner.state and all(group.get("lr") == 0 for group in inner.param_groups):
             inner.step()  # torch.distributed.checkpoint creates the state with such a step
@@ -120,7 +117,7 @@ class GatedOptimizer(_Gate, Optimizer):
             window = track.window
             current = track.closed_on_current_batch()
             if window.open or (current and id(self._inner) not in window.stepped):
-                if len(self._run.tracks) == 1 or self._trains(track):
+                if len(self._run.tracks) == 1 or track.is_trained_by(self._inner):
                     return
         self._inner.zero_grad(set_to_none)
 
@@ -156,16 +153,37 @@ def ungated(run: Run, item: Any) -> Any:
     return item._inner
 
 
+def as_update(
+    run: Run, optimizer: Any, scheduler: Any, max_grad_norm: float | None, skip_nonfinite: bool
+) -> Update:
+    """Check the arguments of `micro.step`. A gated optimizer brings its own settings."""
+    given, schedulers = _update.as_list(optimizer), _update.as_list(scheduler)
+    optimizers = [ungated(run, item) for item in given]
+    for settings in (item._update for item in given if isinstance(item, GatedOptimizer)):
+        skip_nonfinite = skip_nonfinite or settings.skip_nonfinite
+        if max_grad_norm is None:
+            max_grad_norm = settings.max_grad_norm
+        elif settings.max_grad_norm not in (None, max_grad_norm):
+            raise ValueError(
+                f"max_grad_norm is {max_grad_norm!r} here and {settings.max_grad_norm!r} in "
+                "gate(). Give it in one place."
+            )
+    plain = [ungated(run, item) for item in schedulers]
+    _update.check_arguments(Update(optimizers, plain, max_grad_norm, skip_nonfinite))
+    for item in optimizers:
+        steps.forbid_raw_steps(run, item)
+    # A gated scheduler stays gated, so that a call of the loop's own does not move it twice.
+    return Update(optimizers, schedulers, max_grad_norm, skip_nonfinite)
+
+
 def gate(
     run: Run, optimizer: Any, scheduler: Any, max_grad_norm: float | None, skip_nonfinite: bool
 ) -> Any:
-    update = Update([ungated(run, optimizer)], [], max_grad_norm, skip_nonfinite)
-    _update.check_arguments(update)
+    update = as_update(run, [optimizer], None, max_grad_norm, skip_nonfinite)
     if scheduler is not None and (
         isinstance(scheduler, Optimizer) or not hasattr(scheduler, "step")
     ):
         raise TypeError(f"scheduler must be one scheduler, got {type(scheduler).__name__}.")
-    steps.forbid_raw_steps(run, update.optimizers[0])
     gated = GatedOptimizer(run, update)
     if scheduler is None:
         return gated

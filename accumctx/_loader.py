@@ -12,9 +12,10 @@ from . import _checkpoint, _gate, _order
 from ._errors import integer
 from ._passes import Pass, PlannedPass
 from ._ranks import Occasion, Ranks, world
+from ._resumable import PlannedSource, source_for
 from ._run import Run
 from ._schedule import Schedule, Steps, Tail
-from ._sources import PlannedSource, Source, source_for
+from ._sources import Source
 from ._state import GradientState
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
+from torch.optim import Optimizer
 
 from . import _private
 from ._errors import AccumulationError
@@ -41,6 +42,7 @@ class Model:
         self._alone = alone
         self._modules: list[nn.Module] | None = None
         self.norms: list[Any] = []
+        self._renorming: list[Any] = []
 
     def refresh(self) -> None:
         """Look again, once a window: heads get replaced, and layers added or tied."""
@@ -51,6 +53,8 @@ class Model:
             self._find_ranks(modules)
         if modules != self._modules:
             self.norms = [m for m in modules if isinstance(m, _private.RunningNorm)]
+            embeddings = [m for m in modules if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
+            self._renorming = [m for m in embeddings if m.max_norm is not None]
             self._modules = modules
         self.params = list(({**self.held, **self.strays} if self.strays else self.held).values())
 
@@ -86,13 +90,11 @@ class Model:
         self.wrappers = wrappers
         self.ranks = wrappers[0].ranks if wrappers and wrappers[0].ranks.size > 1 else None
 
-    def adopt(self, strays: Iterable[Tensor]) -> None:
-        """Scale and clear these with the model's own, so that forgetting one does no harm."""
-        for param in strays:
-            if id(param) not in self.strays:
-                param.grad = None
-                self.strays[id(param)] = param
-                self.params.append(param)
+    def adopt(self, stray: Tensor) -> None:
+        """Scale and clear it with the model's own, so that forgetting it does no harm."""
+        if id(stray) not in self.strays:
+            self.strays[id(stray)] = stray
+            self.params.append(stray)
 
     def disown(self, keys: Iterable[int]) -> None:
         """Another model has turned out to hold these."""
@@ -117,6 +119,10 @@ class Model:
 
     def _units(self) -> list[_private.FSDPUnit]:
         return [unit for wrapper in self.wrappers for unit in wrapper.units()]
+
+    def renorms(self, param: Tensor) -> bool:
+        """Whether a forward itself rewrites `param`, as in an embedding with `max_norm`."""
+        return any(layer.weight is param for layer in self._renorming)
 
     def has_dtype(self, *dtypes: torch.dtype) -> bool:
         return any(param.dtype in dtypes and param.requires_grad for param in self.params)
@@ -154,7 +160,7 @@ class Model:
 
 
 def leaves_of(loss: Tensor) -> list[Tensor]:
-    """The parameters that a loss reaches, bar those inside reentrant checkpoints."""
+    """The leaf tensors that a loss reaches, bar those inside reentrant checkpoints."""
     leaves: list[Tensor] = []
     stack, seen = [loss.grad_fn], set()
     while stack:
@@ -165,9 +171,13 @@ def leaves_of(loss: Tensor) -> list[Tensor]:
         if edges := node.next_functions:
             for edge, _ in edges:
                 stack.append(edge)
-        elif isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+        elif (leaf := getattr(node, "variable", None)) is not None:
             leaves.append(leaf)
     return leaves
+
+
+def params_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]]
 
 
 def describe(param: Tensor) -> str:

@@ -95,6 +95,8 @@ class Replicated(Wrapper):
                 "so DDP has not averaged the others and the ranks would drift apart. Build it "
                 "with DistributedDataParallel(..., find_unused_parameters=True)."
             )
+        if closing:  # all ranks are here, while one may skip the next forward
+            _private.ddp_rebuild_buckets(self.ddp)
         return True
 
 

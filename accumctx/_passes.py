@@ -12,8 +12,9 @@ from ._errors import AccumulationError
 from ._position import Bookmark, Mark, Slot
 from ._ranks import Occasion, Ranks, world
 from ._reader import END, Reader
+from ._resumable import PlannedSource
 from ._schedule import Schedule, Tail
-from ._sources import PlannedSource, Source
+from ._sources import Source
 from ._weights import arrays_in
 
 SAME_STEPS = "Give wrap() the same steps= and tail= on every rank."
@@ -61,7 +62,7 @@ class Pass:
             yield from self._replay_carried()
         reader = self._reader = source.open(self.start)
         if self.start is None or not self.start.begun:
-            self.start = Mark(reader.snapshot())
+            self.start = Mark(reader.start_order or reader.snapshot())
         yield from self._own_batches(reader, self.start.position)
         self.following = Mark(source.between_passes(reader), begun=False)
 
@@ -120,7 +121,8 @@ class Pass:
         self._check_length(reader)
 
     def _next_window(self) -> None:
-        self.global_step += not self.training  # a training pass is told the real count
+        # A training pass is told the real count. An evaluation must drop what len() says.
+        self.global_step += not self.training and self.schedule.tail == "drop"
         self.inspecting = False
 
     def _fits(self, index: int, steps: int) -> bool:

@@ -126,6 +126,13 @@ def scaler_verdicts(scaler: Any, optimizer: object = None) -> list[Tensor]:
     ]
 
 
+def is_scaled(loss: Tensor, scaler: Any) -> bool:
+    """Whether `loss` is what `scaler.scale()` returned."""
+    if scaler._scale is None or type(loss.grad_fn).__name__ != "MulBackward0":
+        return False
+    return getattr(loss.grad_fn, "_saved_other", None) is scaler._scale
+
+
 # DataLoader
 
 
@@ -193,6 +200,12 @@ def ddp_finished(ddp: Any) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def ddp_rebuild_buckets(ddp: Any) -> None:
+    """Do now what DDP would do, once and with a collective, in its next forward."""
+    if ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
 
 
 def ddp_uses_reducer(ddp: Any) -> bool:

@@ -31,6 +31,7 @@ class Reader:
         self.note: Any = None  # what the sampler said of the batch last taken
         self.exhausted = False
         self.shared = False  # a later pass has been handed the same iterator
+        self.start_order: Order | None = None  # its first snapshot, if it has been read since
         self.length: int | None = None
         self._snapshot = snapshot
         self._notes = notes  # samplers run ahead of workers, so notes wait here for their batch

@@ -116,7 +116,7 @@ class Run:
     def restart(self, bookmark: Bookmark) -> None:
         """Forget the present, for a checkpoint."""
         for track in self.tracks.values():
-            if track.window.begun and not track.stepped():
+            if track.window.open or (track.window.begun and not track.stepped()):
                 track.window.discard()
             track.watch.release()
         self.settle_scalers(force=True)
@@ -157,7 +157,7 @@ class Run:
         for track in self.tracks.values():
             if track.window.closed_on is pass_.slot and pass_.slot is not None:
                 self.count_window(pass_.slot)
-                track.watch.release()
+                track.watch.finish(track)
         if self.unsettled:
             self.settle_scalers(force=True)
 
@@ -218,7 +218,9 @@ class Run:
     def settle_scalers(self, *, force: bool = False) -> None:
         """Update each scaler that has unscaled, unless gradients at its old scale are waiting."""
         for scaler in list(self.unsettled):
-            if force or not any(t.needs_scale_of(scaler) for t in self.tracks.values()):
+            if force or not any(
+                t.needs_scale_of(scaler, self.guarded) for t in self.tracks.values()
+            ):
                 self.unsettled.remove(scaler)
                 if _private.scaler_verdicts(scaler):  # the loop may have called update() itself
                     scaler.update()

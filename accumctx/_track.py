@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
+from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
 
 from . import _private
-from ._model import Model
+from ._model import Model, params_of
 from ._passes import Pass
 from ._position import Slot
 from ._watch import Watch
@@ -18,17 +22,24 @@ class Track:
     def __init__(self, model: Model, serial: int, options: Options) -> None:
         self.model = model
         self.window = Window(model, options, serial)
-        self.watch = Watch(model)
+        self.watch = Watch(model, thorough=True)
         self.windows = 1  # this one included
         self.pass_: Pass | None = None  # with `slot`: where its latest block was
         self.slot: Slot | None = None
         self.inside = False  # that block is running
         self.interrupted = False  # it ended in an exception
         self.managed = False  # micro.step or a gated optimizer steps it
+        self.leaves_seen: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.checked: Any = None  # the last arguments of micro.step, and what they came to
 
     def stepped(self) -> bool:
-        return bool(self.window.stepped) or self.watch.weights_moved(look=True)
+        """Whether an optimizer, ours or the loop's own, has stepped since the closing backward."""
+        if self.window.stepped or self.managed:
+            return bool(self.window.stepped)
+        return self.watch.weights_written() or self.watch.weights_moved()
+
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
+        return any(id(param) in self.model.held for param in params_of([optimizer]))
 
     def closed_on_current_batch(self) -> bool:
         return self.pass_ is not None and self.pass_.slot is self.window.closed_on
@@ -46,7 +57,7 @@ class Track:
         held = [entry for entry in self.watch.stamps if entry[1] is not None]
         return bool(held) and len(_private.outdated(held)) == len(held)
 
-    def needs_scale_of(self, scaler: GradScaler) -> bool:
+    def needs_scale_of(self, scaler: GradScaler, optimizers: Iterable[Optimizer]) -> bool:
         window = self.window
         if window.scaler is not scaler or not window.begun:
             return False
@@ -54,8 +65,12 @@ class Track:
             return True
         if not self.closed_on_current_batch() or window.void or not window.weight:
             return False
-        # Inside its block, a second optimizer may be about to step the rest of the model.
-        return not window.stepped or (self.inside and bool(self.model.grads()))
+        if not window.stepped:
+            return True
+        # A second optimizer, known or not, may be about to step the rest of the model.
+        waiting = [o for o in optimizers if id(o) not in window.stepped]
+        params = self.model.params if self.inside else params_of(waiting)
+        return any(param.grad is not None and id(param) in self.model.held for param in params)
 
     def backward_died(self, slot: Slot) -> None:
         """Some parameters have this batch's gradient and some have not."""

@@ -212,7 +212,8 @@ def _keep_values(model: nn.Module, undo: ExitStack) -> Callable[[], None]:
     def reset() -> None:
         for module, name, tensor, values in slots:
             setattr(module, name, tensor)
-            tensor.data.copy_(values)  # `.data`: the caller may hold a graph that saved it
+            if tensor.layout is torch.strided and not torch.equal(tensor, values):
+                tensor.data.copy_(values)  # `.data`: the caller may hold a graph that saved it
 
     undo.callback(reset)
     return reset

@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from . import _private
 from ._errors import AccumulationError
 from ._guards import blocks, steps
+from ._model import params_of
 from ._parallel import whole
 from ._position import Slot
 from ._run import Run
@@ -75,7 +76,7 @@ def close_without_backward(run: Run, track: Track, slot: Slot) -> None:
 
 def unscale(run: Run, slot: Slot, optimizers: Sequence[Optimizer]) -> None:
     for optimizer in optimizers:
-        params = {id(param): param for param in steps.params_of([optimizer])}
+        params = {id(param): param for param in params_of([optimizer])}
         if not any(t.window.open and params.keys() & t.model.held for t in run.tracks.values()):
             _unscale(run, steps.tracks_to_step(run, slot, params), optimizer)
 
@@ -85,7 +86,7 @@ def _unscale(run: Run, tracks: list[Track], optimizer: Optimizer) -> list[Tensor
     scalers = {track.window.scaler for track in tracks}
     if scalers <= {None}:
         return []
-    params = [param for param in steps.params_of([optimizer]) if param.grad is not None]
+    params = [param for param in params_of([optimizer]) if param.grad is not None]
     keys = {id(param) for param in params}
     tracks = [t for t in tracks if keys & t.model.held.keys() or keys & t.model.strays.keys()]
     scaler = tracks[0].window.scaler if tracks else None
@@ -115,7 +116,7 @@ def _unscale(run: Run, tracks: list[Track], optimizer: Optimizer) -> list[Tensor
 
 def step(run: Run, slot: Slot, update: Update) -> bool | None:
     """Update from the windows that `slot` closed. None if the optimizers hold none of them."""
-    params = {id(param): param for param in steps.params_of(update.optimizers)}
+    params = {id(param): param for param in params_of(update.optimizers)}
     tracks = steps.tracks_to_step(run, slot, params)
     if not tracks:
         return None
@@ -124,7 +125,7 @@ def step(run: Run, slot: Slot, update: Update) -> bool | None:
     if not optimizers:
         return False
     if len(optimizers) < len(update.optimizers):
-        params = {id(param): param for param in steps.params_of(optimizers)}
+        params = {id(param): param for param in params_of(optimizers)}
     for track in tracks:
         track.managed = True
         steps.check_not_wiped(track)
@@ -142,6 +143,7 @@ def step(run: Run, slot: Slot, update: Update) -> bool | None:
     for track in tracks:
         track.window.stepped.update(map(id, optimizers))
         track.window.updated |= move
+        track.watch.stamps = []
     run.count_window(slot)
     try:
         if move:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from . import _private
@@ -15,7 +16,7 @@ from ._model import Model
 from ._parallel import local
 
 _SAMPLE = 4  # gradients watched on every micro-batch; all are looked at twice a window
-_PROBE = 64  # weights that are copied, to tell an optimizer's step from a harmless write
+_SMALL = 1 << 16  # weights that are cheap to copy once a window
 
 
 class Claim(weakref.ref):  # type: ignore[type-arg]
@@ -31,73 +32,95 @@ def owners(grad: Tensor) -> Iterator[Any]:
 
 
 class Watch:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, thorough: bool) -> None:
+        self.thorough = thorough  # watch every gradient on every micro-batch
         self.sample: list[Tensor] = []
         self.stamps: list[_private.Stamp] = []  # as the last backward left them
         self.first: list[_private.Stamp] = []  # every gradient, as the first backward left it
-        self.late: set[bool] = set()  # not empty: a backward came after the closing one
         self._model = model
         self._claims: list[Claim] = []
+        self._late: dict[int, Tensor | None] = {}  # gradients that a backward reached after closing
         self._hooks: list[RemovableHandle] = []
         self._probe: tuple[Tensor, int, Tensor] | None = None
 
     def record(self, owner: Any) -> None:
         """Note the gradients after a backward in mid-window."""
         if self._claims:
-            self.stamps = _private.stamp(self.sample)
+            self.stamps = _private.stamp(self._model.holders() if self.thorough else self.sample)
         else:
             self.stamps = self.first = _private.stamp(self._model.holders())
-            self._choose(owner, [entry[0] for entry in self.first if entry[1] is not None])
+            self._claim(owner, [entry[0] for entry in self.first if entry[1] is not None])
 
     def record_closed(self, owner: Any) -> None:
         """From here the loop may clip or edit gradients, so watch for a backward alone."""
         self.release()
         params = self.sample if self._claims and not self._model.wrappers else self._model.params
-        self._choose(owner, [param for param in params if param.grad is not None])
-        late = self.late
-        late.clear()
-        self._hooks = [
-            param.register_post_accumulate_grad_hook(lambda _: late.add(True))  # type: ignore[no-untyped-call]
-            for param in self.sample
-            if param.requires_grad
-        ]
+        self._claim(owner, [param for param in params if param.grad is not None])
+        if self.thorough and not self._model.wrappers:
+            self.stamps = _private.stamp(self.sample)
+        late = self._late
 
-    def _choose(self, owner: Any, params: list[Tensor]) -> None:
+        def hook(param: Any) -> None:
+            late[id(param)] = param.grad
+
+        trained: list[Any] = [param for param in self.sample if param.requires_grad]
+        self._hooks = [param.register_post_accumulate_grad_hook(hook) for param in trained]
+
+    def saw_late_backward(self) -> bool:
+        late = self._late
+        return bool(late) and any(late.get(id(p), late) is p.grad for p in self.sample)
+
+    def edited_since_closing(self) -> bool:
+        """Whether to look at the values, which is worth it only where that costs no wait."""
+        edited = _private.outdated(self.stamps)
+        return bool(edited) and all(entry[0].is_cpu for entry in edited)
+
+    def finish(self, owner: Any) -> None:
+        """The loop has moved on. What it left in `.grad`, clipped or not, is the window's."""
+        if self._hooks and not self.saw_late_backward():
+            left = [param for param in self.sample if param.grad is not None]
+            self._claims += _claims(owner, left)
+        self.release()
+
+    def _claim(self, owner: Any, params: list[Tensor]) -> None:
         if self._model.strays:
             params = [param for param in params if id(param) not in self._model.strays]
         if len(params) > _SAMPLE:
             params = [params[n * (len(params) - 1) // (_SAMPLE - 1)] for n in range(_SAMPLE)]
-        self.sample = params
-        self._claims = [Claim(param.grad) for param in params]
-        for claim in self._claims:
-            claim.owner = weakref.ref(owner)
+        self.sample, self._claims = params, _claims(owner, params)
 
     def release(self) -> None:
         """Let go of gradients, so that `zero_grad` frees them, and take our hooks off."""
         self.stamps = self.first = []
+        self._late.clear()
         while self._hooks:
             self._hooks.pop().remove()
 
     __del__ = release
 
-    def take_probe(self) -> None:
-        """For a loop that steps by hand, whose optimizer we never see."""
+    def take_probe(self, *, closing: bool) -> None:
+        """Copy one parameter, for a loop that steps by hand and shows us no optimizer."""
         if self._probe is None:
-            for param in reversed(self.sample or self._model.params):
-                if param.requires_grad and id(param) in self._model.held:
-                    if not torch.nn.parameter.is_lazy(param):
-                        self._probe = param, _private.version(param), _head(param).clone()
-                        return
+            held = self._model.held  # not FSDP's unsharded stand-ins, whose memory comes and goes
+            sampled = [param for param in self.sample if id(param) in held]
+            trained = [param for param in sampled or held.values() if param.requires_grad]
+            usable = [p for p in trained[::-1] if not is_lazy(p) and not self._model.renorms(p)]
+            if usable:
+                param = min(usable, key=lambda p: max(p.numel(), _SMALL))  # the last small one
+                self._probe = param, _private.version(param), local(param.detach()).clone()
+        elif closing:
+            param, _, values = self._probe
+            self._probe = param, _private.version(param), values
 
-    def weights_moved(self, *, look: bool) -> bool:
-        """Whether an optimizer has stepped. Fused ones leave no sign but the values, which are
-        read without one only if `look` is set."""
-        if self._probe is None:
+    def weights_written(self) -> bool:
+        return self._probe is not None and _private.version(self._probe[0]) != self._probe[1]
+
+    def weights_moved(self) -> bool:
+        """Whether the values have changed, which is all that a fused optimizer shows."""
+        if self._probe is None or self._probe[0].is_meta:
             return False
-        param, version, values = self._probe
-        if param.is_meta or not (look or _private.version(param) != version):
-            return False
-        now = _head(param).to(values)
+        param, _, values = self._probe
+        now = local(param.detach()).to(values)
         return not torch.equal(now, values) and not torch.allclose(now, values, 0, 0, True)
 
     @property
@@ -105,5 +128,8 @@ class Watch:
         return self._probe is not None and self._probe[0].is_cpu
 
 
-def _head(param: Tensor) -> Tensor:
-    return local(param.detach()).flatten()[:_PROBE]
+def _claims(owner: Any, params: list[Tensor]) -> list[Claim]:
+    claims = [Claim(param.grad) for param in params]
+    for claim in claims:
+        claim.owner = weakref.ref(owner)
+    return claims

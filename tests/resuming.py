@@ -59,6 +59,12 @@ def stateful(*arguments, **options):
     return StatefulDataLoader(*arguments, **options)
 
 
+def stateful_distributed():
+    from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+    return stateful(DATA, 2, sampler=StatefulDistributedSampler(DATA, 1, 0))
+
+
 def planned(batch_size, kind=DataLoader, **options):
     sampler = WindowSampler(DATA, 5, batch_size=batch_size, lengths=DATA.tensors[2].sum(1))
     return kind(DATA, batch_sampler=sampler, **options)
@@ -77,6 +83,7 @@ LOADERS = {
     "persistent": lambda: DataLoader(DATA, 2, shuffle=True, **PERSISTENT),
     "stateful": lambda: stateful(DATA, 2, shuffle=True),
     "stateful workers": lambda: stateful(DATA, 2, shuffle=True, **PERSISTENT),
+    "stateful distributed": stateful_distributed,
     "stateful iterable": lambda: stateful(Samples(), 2),
     "stateful stream": StatefulStream,
     "planned": lambda: planned(2),
@@ -121,7 +128,7 @@ class Job:
 
         save("start")
         for epoch in range(loader.state.epoch, EPOCHS):
-            if self.loader == "distributed":
+            if "distributed" in self.loader:
                 loader.set_epoch(epoch)
             for batch in loader:
                 with accumulate(model, loader) as micro:

@@ -213,6 +213,11 @@ def test_everything_is_left_as_it_was(fails_after):
     assert own.grad is None and model[1].bias.grad is None
 
 
+def test_a_buffer_that_cannot_be_written():
+    (model := make_model()).register_buffer("positions", torch.zeros(3).expand(4, 3))
+    assert_report(check(model, token_loss, DATA, 4), ["weight"])
+
+
 def test_a_collate_function():
     def loss_fn(model, batch):
         return model(batch).square().mean(), len(batch)

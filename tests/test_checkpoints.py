@@ -308,3 +308,25 @@ def test_checkpoints_of_every_format_resume(fixture):
         (model, steps), (wanted, wanted_steps) = job.run(checkpoint), job.run()
         assert steps == wanted_steps
         assert_same(model, wanted)
+
+
+def test_a_hand_step_at_a_learning_rate_of_zero_is_still_a_step():
+    model, loader = make_model(), wrap(make_batches(2), 2)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch))
+            if micro.sync_gradients:
+                sgd(model, 0).step()
+            assert loader.state_dict()["global_step"] == micro.sync_gradients
+
+
+def test_a_generator_that_the_loop_seeds_for_each_pass_is_not_overruled():
+    def second_pass(resume):
+        loader = numbers(shuffle=True, generator=torch.Generator().manual_seed(0))
+        state = state_after(loader, None)
+        if resume:
+            loader = resumed(numbers(shuffle=True, generator=torch.Generator()), state)
+        loader.loader.generator.manual_seed(1)
+        return consume(loader)
+
+    assert second_pass(resume=True) == second_pass(resume=False)

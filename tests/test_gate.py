@@ -117,3 +117,43 @@ def test_a_gated_optimizer_refuses_scaler_step_and_closures():
                 optimizer.step(lambda: 0.0)
             optimizer.step()
     assert_same(model, big_batch(chunked(BATCHES, 1)))
+
+
+def test_micro_step_keeps_a_gated_optimizers_settings():
+    poisoned = [BATCHES[0][0] * torch.nan, *BATCHES[0][1:]]
+    model, loader = make_model(), wrap([poisoned, *BATCHES])
+    optimizer = loader.gate(sgd(model), max_grad_norm=0.01, skip_nonfinite=True)
+    for batch in loader:
+        micro = train_on(model, loader, batch, optimizer)
+        with pytest.raises(ValueError, match="Give it in one place"):
+            micro.step(optimizer, max_grad_norm=1.0)
+    assert_same(model, big_batch(chunked(BATCHES, 1), clip=0.01))
+
+
+def test_a_gated_scheduler_follows_the_plain_optimizer_too():
+    model, loader = make_model(), wrap(BATCHES, 3)
+    optimizer = sgd(model)
+    _, scheduler = loader.gate(optimizer, decay(optimizer))
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch))
+        if micro.sync_gradients:
+            optimizer.step()
+        scheduler.step()
+    assert_same(model, big_batch(chunked(BATCHES, 3), schedule=decay))
+
+
+def test_an_optimizer_wrapper_that_skips_the_base_constructor():
+    class Lookahead(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.param_groups, self.step, self.zero_grad = (
+                inner.param_groups,
+                inner.step,
+                inner.zero_grad,
+            )
+
+    model, loader = make_model(), wrap(BATCHES, 3)
+    optimizer = Lookahead(sgd(model))
+    for batch in loader:
+        train_on(model, loader, batch, optimizer)
+    assert_same(model, big_batch(chunked(BATCHES, 3)))

@@ -6,13 +6,14 @@ import itertools
 import pickle
 import queue
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
+from accumctx import AccumulationError, AccumulationWarning, accumulate, check, wrap
 
 from .oracle import *
 
@@ -467,3 +468,69 @@ def test_rates_that_move_once_a_window_are_quiet(steps):
     for batch in loader:
         optimizer.param_groups[0]["lr"] = 0.01 / (1 + loader.state.global_step)
         train_on(model, loader, batch, optimizer)
+
+
+def test_a_one_off_backward_into_any_layer_is_seen_early_in_a_run():
+    for layer in range(6):
+        model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(5)), nn.Linear(3, 1)).double()
+        with pytest.raises(AccumulationError, match=FAULTS["bare backward"][1]):
+            loop(lambda m, o, b, n=layer: m[n](b[0]).sum().backward(), "after", model=model, only=1)
+
+
+def test_zeroing_in_place_just_before_the_step_raises():
+    with pytest.raises(AccumulationError, match="the update would be lost"):
+        loop(FAULTS["in-place zero_grad"][0], "between", only=3)
+
+
+def test_a_loss_that_is_scaled_already_raises():
+    model, loader, scaler = make_model(), wrap(BATCHES[:1]), torch.amp.GradScaler("cpu")
+    for batch in loader:
+        with accumulate(model, loader, scaler=scaler) as micro:
+            with pytest.raises(AccumulationError, match="Pass the plain loss"):
+                micro.backward(scaler.scale(sample_loss(model, batch)))
+            micro.backward(sample_loss(model, batch) * torch.tensor(1.0))
+            micro.step(sgd(model))
+    assert_same(model, big_batch([BATCHES[:1]]))
+
+
+def test_a_stray_scheduler_warns_though_step_is_called_only_when_closing():
+    model, loader = make_model(), wrap(BATCHES, 4)
+    optimizer = sgd(model)
+    with pytest.warns(AccumulationWarning, match="learning rate changes"):
+        for batch in loader:
+            with accumulate(model, loader) as micro:
+                micro.backward(sample_loss(model, batch))
+                if micro.sync_gradients:
+                    micro.step(optimizer)
+            optimizer.param_groups[0]["lr"] *= 0.9
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_hand_stepped_embedding(wrong):
+    model, loader = (
+        nn.Embedding(99, 9, max_norm=None if wrong else 0.5),
+        wrap(torch.arange(90, 98), 4),
+    )
+    optimizer = sgd(model)
+    with pytest.raises(AccumulationError, match="ran in mid-window") if wrong else nullcontext():
+        for token in loader:
+            with accumulate(model, loader) as micro:
+                micro.backward(model(token).sum())
+                if micro.sync_gradients or wrong:
+                    optimizer.step()
+    assert loader.state.global_step == (0 if wrong else 2)
+
+
+def test_a_hand_stepped_loop_may_replace_the_closed_gradients():
+    def replace(model, optimizer, batch):
+        for param in model.parameters():
+            param.grad = param.grad.clamp(-99, 99)
+
+    model = loop(replace, "between", style="by hand", only=3)
+    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
+
+
+@pytest.mark.parametrize("only", [1, 3])
+def test_check_may_be_called_inside_a_block(only):
+    model = loop(lambda m, o, b: check(m, sample_loss, make_data(4), 2), "between", only=only)
+    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))

@@ -129,3 +129,14 @@ def test_a_trained_tensor_that_model_does_not_hold_raises():
                 micro.backward(token_loss(model, batch) + offset, batch[2].sum())
                 micro.step(optimizer)
     assert_same(model, before)
+
+
+@pytest.mark.parametrize(
+    ("kind", "first_use"), [(torch.Tensor.requires_grad_, 0), (nn.Parameter, 2)]
+)
+def test_by_hand_a_loose_tensor_or_a_later_head_is_right(kind, first_use):
+    model, loose, loader = make_model(), kind(torch.zeros(())), wrap([1, 2, 5], 3)
+    for place, weight in enumerate(loader):
+        with accumulate(model, loader) as micro:
+            micro.backward(model[2].bias.sum() + (loose if place >= first_use else 0), weight)
+    assert loose.grad.item() == pytest.approx(sum([1, 2, 5][first_use:]) / 8)

@@ -241,6 +241,7 @@ def over(sampler, **options):
         (lambda: WindowSampler(2, 0), ValueError, "window_size .* got 0"),
         (lambda: WindowSampler(2, 2, batch_size=0), ValueError, "batch_size .* got 0"),
         (lambda: WindowSampler(iter([]), 2), TypeError, "data .* got <list_iterator"),
+        (lambda: wrap(DataLoader([], sampler=WindowSampler(4, 2))), ValueError, "batch_sampler="),
         (lambda: wrap(over(WindowSampler(4, 2)), 2), ValueError, "steps=2 would contradict"),
         (lambda: wrap(over(WindowSampler(4, 2)), tail="drop"), ValueError, "tail='drop' would"),
         (lambda: wrap(over(WindowSampler(4, 2), in_order=False)), ValueError, "in_order=True"),

@@ -89,6 +89,7 @@ def test_optimizers_stepped_in_turn_see_the_same_scale(inside):
         if not inside:
             micro.step(first), micro.step(second)
     assert_same(model, big_batch(chunked(batches, 2)))
+    assert scaler.get_scale() == 4096
 
 
 def test_an_interrupt_after_unscale_leaves_the_scaler_sound():

@@ -340,3 +340,34 @@ def test_zip_that_stops_at_the_last_batch_carries_quietly():
         for _, batch in zip(range(3), loader, strict=False):
             train_on(model, loader, batch, optimizer)
     assert_same(model, big_batch(chunked(b * 2, 2)))
+
+
+def test_a_ramp_does_not_count_a_first_window_that_was_skipped():
+    b = make_batches(7)
+    model = run_skipping(wrap(b, lambda step: step + 1), {0})
+    assert_same(model, big_batch([b[1:2], b[2:4], b[4:]], token_loss))
+
+
+def test_a_loader_that_keeps_one_endless_iterator():
+    class Repeat:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            while True:
+                yield from self.sampler
+
+    class MultiEpochs(DataLoader):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            vars(self)["batch_sampler"] = Repeat(self.batch_sampler)
+            self.endless = super().__iter__()
+
+        def __len__(self):
+            return len(self.batch_sampler.sampler)
+
+        def __iter__(self):
+            return itertools.islice(self.endless, len(self))
+
+    model = train(wrap(MultiEpochs(make_data(9), 2), 3), 2)
+    assert_same(model, big_batch(chunked(make_loader(9, 2), 3) * 2))

@@ -109,7 +109,7 @@ def on_read_ahead(run: Run) -> None:
     )
 
 
-def on_step_call(run: Run, optimizer: Optimizer, slot: Slot) -> None:
+def follow_learning_rate(run: Run, optimizer: Optimizer, slot: Slot) -> None:
     """Follow the learning rate from one micro-batch to the next."""
     rate = optimizer.param_groups[0].get("lr")
     last = run.rates.get(id(optimizer))
@@ -134,9 +134,7 @@ def on_step_call(run: Run, optimizer: Optimizer, slot: Slot) -> None:
 
 
 def may_use_stepped_model(run: Run, track: Track) -> bool:
-    # Looking costs a walk of the graph, so it is done in windows 1, 2, 4, 8, ...
-    audited = track.windows & (track.windows - 1) == 0
-    return audited and track.window.open and "early step" not in run.warned
+    return track.watch.thorough and track.window.open and "early step" not in run.warned
 
 
 def watch_other_models(run: Run, track: Track, slot: Slot, undo: ExitStack) -> None:

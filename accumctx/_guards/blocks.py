@@ -137,11 +137,12 @@ def check_untouched(track: Track, *, closing: bool) -> None:
     if window.void:
         return
     if window.closed:
-        if watch.late:
+        if watch.saw_late_backward():
             fail(track, f"Another backward has added to the closed window's gradients, {_FOREIGN}")
         return
     if not track.managed:
-        if watch.weights_moved(look=watch.probe_is_cheap and watch.stamps is watch.first):
+        worth_a_look = watch.probe_is_cheap and (watch.thorough or watch.stamps is watch.first)
+        if (worth_a_look or watch.weights_written()) and watch.weights_moved():
             fail(track, RAW_STEP)
     changed = _private.outdated(watch.stamps)
     if closing and watch.first is not watch.stamps:
@@ -258,10 +259,28 @@ def check_reduction(track: Track, closing: bool, shared: bool) -> None:
 
 
 def adopt_strays(run: Run, track: Track, loss: Tensor, inputs: Sequence[Tensor]) -> None:
-    """Find parameters that `model` leaves out, where no optimizer will show them to us."""
-    reached = inputs or leaves_of(loss)
-    known = track.model.held.keys()
-    strays = [p for p in reached if id(p) not in known and isinstance(p, torch.nn.Parameter)]
-    if strays:
-        taken = {id(param) for other in run.tracks.values() for param in other.model.holders()}
-        track.model.adopt(param for param in strays if id(param) not in taken)
+    """Find trained tensors that `model` leaves out, where no optimizer will show them to us."""
+    model = track.model
+    outside = [leaf for leaf in inputs or leaves_of(loss) if id(leaf) not in model.held]
+    if not outside:
+        return
+    taken = {id(param) for other in run.tracks.values() for param in other.model.holders()}
+    for leaf in outside:
+        if id(leaf) in taken:
+            continue
+        if isinstance(leaf, torch.nn.Parameter):
+            leaf.grad = None
+            model.adopt(leaf)
+        # A plain tensor is an input, unless the next batch's loss reaches it too.
+        elif id(leaf) in track.leaves_seen and model.ranks is None:
+            model.adopt(leaf)
+        else:
+            track.leaves_seen[id(leaf)] = leaf
+
+
+def check_not_scaled(window: Window, loss: Tensor) -> None:
+    if _private.is_scaled(loss, window.scaler):
+        raise AccumulationError(
+            "This loss has been through scaler.scale(), and micro.backward would scale it again, "
+            "making the update thousands of times too large. Pass the plain loss."
+        )

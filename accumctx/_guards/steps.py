@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -16,10 +16,6 @@ from .._position import Slot
 from .._run import Run
 from .._track import Track
 from .blocks import RAW_STEP, ZERO_GRAD, check_untouched, fail, foreign_owners, has_values
-
-
-def params_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    return [p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]]
 
 
 def tracks_to_step(run: Run, slot: Slot | None, params: dict[int, Tensor]) -> list[Track]:
@@ -81,7 +77,10 @@ def _refuse_outsider(run: Run, ready: list[Track], param: Tensor, grad: Tensor) 
 def check_not_wiped(track: Track) -> None:
     window, sample = track.window, track.watch.sample
     if sample and not window.stepped and not window.void:
-        if all(param.grad is None for param in sample) and not track.model.grads():
+        cleared = all(param.grad is None for param in sample) and not track.model.grads()
+        if cleared or (
+            track.watch.edited_since_closing() and not any(map(has_values, track.model.grads()))
+        ):
             fail(
                 track,
                 "The gradients were cleared between the closing backward and the step, so the "
@@ -90,21 +89,29 @@ def check_not_wiped(track: Track) -> None:
 
 
 def forbid_raw_steps(run: Run, optimizer: Optimizer) -> None:
-    """Make `optimizer.step()` raise in mid-window, before it moves anything."""
+    """Make `optimizer.step()` raise in mid-window, before it moves anything, and note it later."""
     if optimizer in run.guarded:
         return
     run_ref = weakref.ref(run)
 
     def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         run = run_ref()
-        for track in run.tracks.values() if run is not None else ():
+        if run is None:
+            return
+        for track in run.tracks.values():
+            if track.closed_on_current_batch() and track.window.weight and not track.window.stepped:
+                if track.is_trained_by(
+                    optimizer
+                ):  # stepped by hand, which a gated scheduler follows too
+                    track.window.stepped.add(id(optimizer))
+                    run.note_moved(optimizer)
             if track.window.open and track.window.weight:
                 # Once its loop is left and its gradients replaced, the window is history.
                 live = track.pass_ is not None and track.pass_.live
                 if live or not _private.outdated(track.watch.stamps):
-                    if any(id(param) in track.model.held for param in params_of([optimizer])):
+                    if track.is_trained_by(optimizer):
                         raise AccumulationError(RAW_STEP)
 
-    handle = optimizer.register_step_pre_hook(hook)
-    weakref.finalize(run, handle.remove)
+    with suppress(AttributeError):  # a wrapper that skips Optimizer.__init__ takes no hooks
+        weakref.finalize(run, optimizer.register_step_pre_hook(hook).remove)
     run.guarded.add(optimizer)

@@ -280,7 +280,7 @@ def run_skipping(loader, model, skipped, how="continue", **options):
 
 
 @over(
-    *itertools.product([False, True], ["continue", "no backward", "step"], [(2, 3), (1, 2), (2, 5)])
+    *itertools.product([False, True], ["continue", "no backward", "step"], [(2, 3), (1, 1), (2, 5)])
 )
 def case_one_rank_missing_the_closing_block_raises_on_both(stream, how, where):
     (steps, place), model = where, DDP(make_model())
@@ -300,9 +300,9 @@ def case_one_rank_missing_the_very_first_window_raises_on_both(stream):
 @over(False, True)
 def case_continue_in_mid_window_on_one_rank(stream):
     loader, model = wrap(Unsized(mine(EVEN)) if stream else mine(EVEN), 3), DDP(make_model())
-    run_skipping(loader, model, mine([(4,), (0, 1)]))
+    run_skipping(loader, model, mine([(3,), (0, 1)]))
     a, b = EVEN
-    assert_same(model, big_batch([a[:3] + b[2:3], [a[3], a[5], *b[3:]]], token_loss))
+    assert_same(model, big_batch([a[:3] + b[2:3], a[4:] + b[3:]], token_loss))
 
 
 @over(*itertools.product(["continue", "no backward", "step"], [False, True]))
@@ -389,8 +389,8 @@ def case_meddling_in_mid_window_raises(fault, option):
     assert_same(model, big_batch(windows_of(EVEN, 3)[:1]))
 
 
-@over("loose", "left out", "unfrozen", "swapped", "replaced")
-def case_a_parameter_that_ddp_does_not_reduce_raises(how):
+@over(*itertools.product(["loose", "left out", "unfrozen", "swapped", "replaced"], [1, 2]))
+def case_a_parameter_that_ddp_does_not_reduce_raises(how, steps):
     inner, extra = make_model(), nn.Parameter(torch.zeros((), dtype=torch.float64))
     inner[0].bias.requires_grad_(False)
     model = DDP(inner, find_unused_parameters=True)
@@ -398,7 +398,7 @@ def case_a_parameter_that_ddp_does_not_reduce_raises(how):
     inner[2].bias.requires_grad_(how != "swapped")
     if how == "replaced":
         inner[2] = make_model()[2]
-    loader = wrap(mine(EVEN), 2)
+    loader = wrap(mine(EVEN), steps)
     with pytest.raises(AccumulationError, match="wrap again after unfreezing"):
         for batch in loader:
             with accumulate([model, extra] if how == "loose" else model, loader) as micro:
