@@ -156,10 +156,18 @@ def step(run: Run, slot: Slot, update: Update) -> bool | None:
                 scheduler.step()
     finally:
         for optimizer in optimizers:
-            optimizer.zero_grad()
+            _zero_grad(optimizer)
         if run.unsettled:
             run.settle_scalers()
     return move
+
+
+def _zero_grad(optimizer: Optimizer) -> None:
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    for param in params_of([optimizer]):  # the stock method does this, at several times the cost
+        param.grad = None
 
 
 def _clip(params: Iterable[Tensor], max_norm: float | None) -> Tensor:

@@ -78,8 +78,8 @@ class Watch:
     def finish(self, owner: Any) -> None:
         """The loop has moved on. What it left in `.grad`, clipped or not, is the window's."""
         if self._hooks and not self.saw_late_backward():
-            left = [param for param in self.sample if param.grad is not None]
-            self._claims += _claims(owner, left)
+            if left := [param for param in self.sample if param.grad is not None]:
+                self._claims += _claims(owner, left)
         self.release()
 
     def _claim(self, owner: Any, params: list[Tensor]) -> None:

@@ -143,6 +143,18 @@ def test_a_gated_scheduler_follows_the_plain_optimizer_too():
     assert_same(model, big_batch(chunked(BATCHES, 3), schedule=decay))
 
 
+def test_an_optimizers_own_zero_grad_is_called():
+    class Counting(torch.optim.SGD):
+        calls = 0
+
+        def zero_grad(self):
+            self.calls += 1
+
+    model, loader = make_model(), wrap(BATCHES, 3)
+    gated_pass(model, loader, loader.gate(optimizer := Counting(model.parameters())))
+    assert optimizer.calls == 3
+
+
 def test_an_optimizer_wrapper_that_skips_the_base_constructor():
     class Lookahead(torch.optim.Optimizer):
         def __init__(self, inner):
