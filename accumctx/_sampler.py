@@ -167,9 +167,13 @@ def _as_lengths(lengths: Any, size: int, max_tokens: int | None) -> array[int]:
 
 
 def _pack(lengths: Any) -> array[int]:
-    if not hasattr(lengths, "tolist"):
-        return array("i", lengths)
+    if isinstance(lengths, torch.Tensor):
+        plain = lengths.dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+    else:
+        plain = getattr(getattr(lengths, "dtype", None), "kind", None) in ("i", "u")
+    if not (plain and lengths.ndim == 1 and max(int(lengths.max()), -int(lengths.min())) < 2**31):
+        return array("i", lengths.tolist() if hasattr(lengths, "tolist") else lengths)
     packed = array("i", [0]) * len(lengths)
-    for start in range(0, len(lengths), 1 << 16):  # in pieces: a list of them all would be large
-        packed[start : start + (1 << 16)] = array("i", lengths[start : start + (1 << 16)].tolist())
+    view = torch.frombuffer(packed, dtype=torch.int32)
+    (view if isinstance(lengths, torch.Tensor) else view.numpy())[:] = lengths
     return packed
