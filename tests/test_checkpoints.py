@@ -310,6 +310,16 @@ def test_checkpoints_of_every_format_resume(fixture):
         assert_same(model, wanted)
 
 
+@pytest.mark.parametrize("stop", [1, 2])
+def test_batches_of_a_window_that_was_wiped_are_not_replayed(stop):
+    model, loader = make_model(), wrap(make_batches(4), 3)
+    for count in (2, stop):
+        model.zero_grad()
+        for batch in itertools.islice(loader, count):
+            train_on(model, loader, batch, sgd(model))
+    assert len(consume(resumed(wrap(make_batches(4), 3), loader.state_dict()))) == 4
+
+
 def test_a_hand_step_at_a_learning_rate_of_zero_is_still_a_step():
     model, loader = make_model(), wrap(make_batches(2), 2)
     for batch in loader:

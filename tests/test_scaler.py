@@ -92,6 +92,18 @@ def test_optimizers_stepped_in_turn_see_the_same_scale(inside):
     assert scaler.get_scale() == 4096
 
 
+def test_another_loader_may_update_the_scaler_between_closing_and_stepping():
+    batches, scaler = make_batches(4), make_scaler(growth_interval=1)
+    models, loaders = (make_model(), make_model()), (wrap(batches, 2), wrap(batches, 2))
+    optimizers = list(map(sgd, models))
+    for batch, _ in zip(*loaders, strict=True):
+        with accumulate(models[0], loaders[0], scaler=scaler) as micro:
+            micro.backward(sample_loss(models[0], batch))
+            train_on(models[1], loaders[1], batch, optimizers[1], scaler=scaler)
+            micro.step(optimizers[0])
+    assert_same(models[0], big_batch(chunked(batches, 2)))
+
+
 def test_an_interrupt_after_unscale_leaves_the_scaler_sound():
     batches = make_batches(4)
     model, loader, scaler = make_model(), wrap(batches, 2), make_scaler()
@@ -112,6 +124,7 @@ def test_an_interrupt_after_unscale_leaves_the_scaler_sound():
 @pytest.mark.parametrize("sizes", [(1, 100_000), (100_000, 1), (1, 100_000, 1), (1, 1, 100_000)])
 def test_wildly_uneven_weights_skip_no_more_updates_than_the_big_batch(sizes):
     x, y = torch.randn(sum(sizes), 4), torch.randn(sum(sizes), 1)
+    x[0], y[0] = 2, 4  # alone, at half the scale, its gradient would overflow fp16
 
     def updates(batches):
         torch.manual_seed(1)
