@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from . import processes
-from .overhead import STEPS, Tiny, Transformer, with_accumctx
+from .overhead import STEPS, LargerBatches, Tiny, Transformer, with_accumctx
 from .timing import ratio, table, take_turns
 
 
@@ -18,13 +18,6 @@ class TransformerBySample(Transformer):
 
     def __init__(self):
         self.batches = [(tokens, tokens) for tokens, _ in Transformer().batches]
-
-
-class LargerBatches(Transformer):
-    name = "small transformer, token weights, clipping, batches 6 times as large"
-
-    def __init__(self):
-        self.batches = [(x.repeat(6, 1), y.repeat(6, 1)) for x, y in Transformer().batches]
 
 
 def by_hand(problem):

@@ -1,9 +1,11 @@
 """Peak memory, import time, and the sampler at scale, each in a fresh process."""
 
-import resource
+import compileall
+import re
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -12,8 +14,8 @@ from .timing import table
 
 
 def peak_mb():
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+    """Linux only. getrusage() will not do: it reports the parent's peak if that was higher."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
 def measure_import():
@@ -50,6 +52,7 @@ def measure_sampler(size):
 
 
 def main(peers):
+    compileall.compile_dir(Path(__file__).parents[1] / "accumctx", quiet=1)  # as pip does
     imports = sorted(processes.run(__name__, "import") * 1e3 for _ in range(7))
     spread = f"{statistics.median(imports):.0f} ms ({imports[0]:.0f} to {imports[-1]:.0f})"
     table(["`import accumctx` after torch"], [[spread]])

@@ -55,8 +55,15 @@ class Transformer(Problem):
         return F.cross_entropy(model(x).flatten(0, 1), y.flatten())
 
 
+class LargerBatches(Transformer):
+    name = "small transformer, token weights, clipping, batches 6 times as large"
+
+    def __init__(self):
+        self.batches = [(x.repeat(6, 1), y.repeat(6, 1)) for x, y in Transformer().batches]
+
+
 class ManyTensors(Problem):
-    name, rounds = "1,000 parameter tensors", 30
+    name, rounds = "1,000 parameter tensors", 70
 
     def __init__(self):
         self.batches = [(torch.randn(4, 8), torch.randn(4, 8)) for _ in range(STEPS)]
@@ -66,7 +73,7 @@ class ManyTensors(Problem):
 
 
 class ManyTensorsWeighted(ManyTensors):
-    name, rounds = "1,000 parameter tensors, token weights, clipping", 30
+    name, rounds = "1,000 parameter tensors, token weights, clipping", 70
     tokens, clip = True, 1.0
 
     def __init__(self):

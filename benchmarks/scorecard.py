@@ -13,7 +13,7 @@ from . import libraries, processes, special_loops
 from .libraries import IGNORED, Classifier, Job
 from .timing import table
 
-HANG_SECONDS = 60  # a run that does not hang takes a fraction of this, imports included
+HANG_SECONDS = 45  # a run that does not hang takes a fraction of this, imports included
 LIBRARIES = {
     "accumctx": "accumctx",
     "Accelerate": "accelerate",

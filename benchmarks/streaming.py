@@ -8,10 +8,10 @@ from torch.utils.data import DataLoader
 
 from accumctx import accumulate, wrap
 
-from .overhead import Transformer, shares
+from .overhead import LargerBatches, Transformer, shares
 from .timing import ratio, table, take_turns
 
-STEPS, WINDOWS = 32, 4
+STEPS, WINDOWS = 32, 3
 
 
 class Slow:
@@ -26,12 +26,21 @@ class Slow:
         return self.batches[index % len(self.batches)]
 
 
-def main(peers):
-    problem = Transformer()
+def slow_loader(problem, sleep):
+    """The loader, and the seconds that it really takes for a batch."""
+    data = Slow(problem.batches, sleep)
+    loader = DataLoader(data, batch_size=None, num_workers=1, persistent_workers=True)
+    passes = take_turns({"": lambda: sum(1 for _ in loader)}, 1)[""]
+    return loader, statistics.median(passes) / len(data)
+
+
+def measure(problem):
     model, optimizer = problem.set_up()
     one = take_turns({"": lambda: problem.loss(model, *problem.batches[0]).backward()}, 50)[""]
-    data = Slow(problem.batches, statistics.median(one))
-    loader = DataLoader(data, batch_size=None, num_workers=1, persistent_workers=True)
+    target = statistics.median(one)
+    # Sleeping overshoots and a worker's queue takes time too, so measure the whole and correct it.
+    loader, too_slow = slow_loader(problem, target)
+    loader, actual = slow_loader(problem, max(0, 2 * target - too_slow))
     train = wrap(loader, STEPS)
 
     def streaming():
@@ -48,6 +57,11 @@ def main(peers):
             optimizer.step()
             optimizer.zero_grad()
 
-    seconds = take_turns({"streaming": streaming, "window first": window_first}, 9)
-    row = [f"{data.seconds * 1e3:.1f} ms", ratio(seconds["window first"], seconds["streaming"])]
-    table(["time to load, and to train on, one batch", "speed-up from streaming"], [row])
+    seconds = take_turns({"streaming": streaming, "window first": window_first}, 5)
+    times = [f"{each * 1e3:.1f} ms" for each in (actual, target)]
+    return [*times, ratio(seconds["window first"], seconds["streaming"])]
+
+
+def main(peers):
+    rows = [measure(Transformer()), measure(LargerBatches())]
+    table(["loading a batch", "training on it", "speed-up from streaming"], rows)
