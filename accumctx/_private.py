@@ -1,4 +1,7 @@
-"""Every private torch API that the package uses. tests/test_private.py pins each of them."""
+"""Every private torch API that the package calls. tests/test_private.py and tests/ranks pin them.
+
+One more is answered rather than called: see `_step_supports_amp_scaling` in `_gate`.
+"""
 
 from __future__ import annotations
 
