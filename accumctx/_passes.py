@@ -85,6 +85,8 @@ class Pass:
                 slot.closing = slot.last = False
                 yield self._present(slot, reader.take(), reader)
                 left -= 1
+            self._source.close(reader)
+            self._reader = None
 
     def _own_batches(self, reader: Reader, index: int) -> Iterator[Any]:
         micro_step, steps = self.start_micro_step, 0

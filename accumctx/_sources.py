@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
@@ -34,7 +33,7 @@ class Source:
     def __init__(self, loader: Any) -> None:
         self.loader = loader
         self.agreed: dict[int, int] = {}  # this rank's length: the longest rank's
-        self._readers: weakref.WeakSet[Reader] = weakref.WeakSet()
+        self._readers: set[Reader] = set()  # open ones; list() copies a set in one atomic step
         self._left_over: list[Any] = []
         self._stacked = (
             type(loader).__iter__ is DataLoader.__iter__ or hasattr(loader, "state_dict")
