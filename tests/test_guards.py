@@ -1,11 +1,6 @@
-"""Loops that go wrong raise or warn with the remedy; loops that are right stay quiet."""
+"""Loops that go wrong raise, with the remedy."""
 
-import copy
-import io
 import itertools
-import pickle
-import queue
-import threading
 from contextlib import nullcontext
 
 import numpy as np
@@ -13,51 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from accumctx import AccumulationError, AccumulationWarning, accumulate, check, wrap
+from accumctx import AccumulationError, accumulate, wrap
 
+from .meddling import BATCHES, FAULTS, Dies, bare_backward, loop
 from .oracle import *
-
-BATCHES = make_batches(8)
-
-
-def loop(meddle, where, *, steps=4, model=None, style="micro", optimizer=None, only=None):
-    """The ordinary loop, with `meddle(model, optimizer, batch)` called at one point in it."""
-    model = make_model() if model is None else model
-    loader, raw = wrap(BATCHES, steps), optimizer or sgd(model)
-    gated = loader.gate(raw) if style == "gated" else None
-
-    def at(point):
-        if point == where and only in (None, place):
-            meddle(model, raw, batch)
-
-    for place, batch in enumerate(loader):  # noqa: B007
-        at("before")
-        with accumulate(model, loader) as micro:
-            at("first")
-            micro.backward(token_loss(model, batch), batch[2].sum())
-            at("between")
-            if style == "micro":
-                micro.step(raw)
-            elif style == "gated":
-                gated.step()
-            elif micro.sync_gradients:
-                raw.step()
-        at("after")
-    return model
-
-
-def bare_backward(model, optimizer, batch):
-    sample_loss(model, batch).backward()
-
-
-FAULTS = {
-    "bare backward": (bare_backward, r"micro.backward\(loss\) in place of loss.backward"),
-    "zero_grad": (lambda m, o, b: m.zero_grad(), r"Remove the zero_grad\(\)"),
-    "in-place zero_grad": (lambda m, o, b: o.zero_grad(False), r"Remove the zero_grad\(\)"),
-    "one layer's zero_grad": (lambda m, o, b: m[2].zero_grad(), r"2.weight.*Remove the zero_grad"),
-    "step": (lambda m, o, b: o.step(), r"Use micro.step\(optimizer\)"),
-    "clip": (lambda m, o, b: nn.utils.clip_grad_norm_(m.parameters(), 0.01), "max_grad_norm="),
-}
 
 
 @pytest.mark.parametrize("style", ["micro", "gated", "by hand"])
@@ -279,23 +233,6 @@ def test_options_may_not_change_in_mid_window():
             train_on(model, loader, batch, sgd(model), scaler=torch.amp.GradScaler("cpu"))
 
 
-def test_a_hand_stepped_loop_needs_no_zero_grad():
-    model = make_model()
-    bare_backward(model, None, BATCHES[0])
-    loop(None, None, model=model, style="by hand")
-    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
-
-
-class Dies(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        raise KeyboardInterrupt
-
-
 @pytest.mark.parametrize("scaled", [False, True])
 @pytest.mark.parametrize("fatal", [0, 1, 3])
 def test_a_backward_that_dies_half_way_voids_its_window(fatal, scaled):
@@ -311,163 +248,11 @@ def test_a_backward_that_dies_half_way_voids_its_window(fatal, scaled):
     assert loader.state.global_step == 2
 
 
-def warnings_of(run, match):
-    with pytest.warns(AccumulationWarning, match=match) as caught:
-        run()
-    return len(caught)
-
-
-@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy])
-def test_ignored_labels_without_a_weight_warn_once(convert):
-    labels = [convert(torch.tensor([[1, -100 * (n > 0)]] * 2)) for n in range(8)]
-    batches = [(*batch, label) for batch, label in zip(BATCHES, labels, strict=True)]
-    assert warnings_of(lambda: train(wrap(batches, 4), 2), r"weight=\(labels != -100\)") == 1
-    train(wrap(batches, 4), tokens=True)
-
-
-def normed():
-    return nn.Sequential(nn.BatchNorm1d(TOKENS).double(), make_model())
-
-
-def test_batch_norm_in_a_split_window_warns_once_and_names_the_layers():
-    model = nn.Sequential(nn.Identity(), normed())
-    assert warnings_of(lambda: train(wrap(BATCHES, 4), 2, model), r"\(1.0\).*GroupNorm") == 1
-    assert_same(
-        train(wrap(BATCHES), model=normed()), big_batch(chunked(BATCHES, 1), model=normed())
-    )
-    wanted = big_batch(chunked(BATCHES, 4), model=normed().eval())
-    assert_same(train(wrap(BATCHES, 4), model=normed().eval()), wanted)
-
-
-def test_a_zero_weight_batch_leaves_running_statistics_alone():
-    poisoned = [BATCHES[0][0] * torch.nan, BATCHES[0][1], BATCHES[0][2] & False]
-    model = train(wrap([BATCHES[0], poisoned, BATCHES[1]]), model=normed(), tokens=True)
-    wanted = big_batch(chunked(BATCHES[:2], 1), token_loss, normed())
-    assert_same(model.state_dict().values(), list(wanted.state_dict().values()))
-
-
-@pytest.mark.parametrize("style", ["micro", "gated"])
-@pytest.mark.parametrize("steps", [2, 4])
-def test_a_learning_rate_that_moves_on_every_micro_batch_warns_once(steps, style):
-    def decay_by_hand(model, optimizer, batch):
-        optimizer.param_groups[0]["lr"] *= 0.9
-
-    def run():
-        loop(decay_by_hand, "after", steps=steps, style=style)
-
-    assert warnings_of(run, r"micro.step\(optimizer, scheduler\)") == 1
-
-
-def test_a_prefetcher_outside_wrap_warns_once():
-    loader, model = wrap(BATCHES, 3), make_model()
-
-    def run():
-        optimizer = sgd(model)
-        for batch, _ in itertools.pairwise(itertools.chain(loader, [None])):
-            train_on(model, loader, batch, optimizer)
-
-    assert warnings_of(run, r"Put wrap\(\) outside it") == 1
-
-
-def test_a_prefetching_thread_outside_wrap_warns():
-    loader, model, ready = wrap(BATCHES, 4), make_model(), queue.Queue()
-    batches = iter(loader)
-    thread = threading.Thread(target=lambda: [ready.put(next(batches)) for _ in range(2)])
-    thread.start()
-    thread.join()
-    assert warnings_of(lambda: train_on(model, loader, ready.get(), sgd(model)), "outside it") == 1
-
-
 def test_cycle_outside_wrap_raises():
     loader, model = wrap(BATCHES, 4), make_model()
     with pytest.raises(AccumulationError, match=r"itertools.cycle\), put wrap\(\) outside"):
         for batch in itertools.islice(itertools.cycle(loader), 20):
             train_on(model, loader, batch, sgd(model))
-
-
-def swap_in_an_average(model, optimizer, batch):
-    weights = copy.deepcopy(model.state_dict())
-    model.load_state_dict(make_model(1).state_dict())
-    with torch.no_grad():
-        sample_loss(model.eval(), batch)
-    model.train().load_state_dict(weights)
-
-
-def log_gradients(model, optimizer, batch):
-    grads = [param.grad for param in model.parameters() if param.grad is not None]
-    torch.save([grads, copy.deepcopy(grads), [g.norm().item() for g in grads]], io.BytesIO())
-
-
-HARMLESS = [
-    swap_in_an_average,
-    log_gradients,
-    lambda m, o, b: torch.autograd.grad(sample_loss(m, b), list(m.parameters())),
-    lambda m, o, b: sample_loss(pickle.loads(pickle.dumps((m, o)))[0], b).backward(),
-    lambda m, o, b: sample_loss(copy.deepcopy(m), b).backward(),
-    lambda m, o, b: torch.optim.swa_utils.AveragedModel(m).update_parameters(m),
-    lambda m, o, b: o.param_groups[0].update(lr=0.1),
-    lambda m, o, b: m[2].bias.detach().clamp_(-9, 9),
-]
-
-
-@pytest.mark.parametrize("style", ["micro", "gated", "by hand"])
-@pytest.mark.parametrize("where", ["before", "between"])
-@pytest.mark.parametrize("harmless", HARMLESS)
-def test_harmless_habits_stay_quiet(harmless, where, style):
-    assert_same(loop(harmless, where, style=style), big_batch(chunked(BATCHES, 4), token_loss))
-
-
-@pytest.mark.parametrize("style", ["micro", "gated", "by hand"])
-@pytest.mark.parametrize("set_to_none", [False, True])
-@pytest.mark.parametrize("where", ["before", "first", "after"])
-def test_zero_grad_between_windows_is_quiet(where, set_to_none, style):
-    def zero(model, optimizer, batch):
-        optimizer.zero_grad(set_to_none)
-
-    model = loop(zero, where, style=style, only=3 if where == "after" else 4)
-    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
-    assert_same(loop(zero, where, style=style, steps=1), big_batch(chunked(BATCHES, 1), token_loss))
-
-
-@pytest.mark.parametrize("style", ["micro", "gated", "by hand"])
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_frozen_or_unoptimised_backbone_is_quiet(frozen, style):
-    wanted, model = make_model(), make_model()
-    wanted[0].requires_grad_(False)
-    model[0].requires_grad_(not frozen)
-    loop(None, None, model=model, optimizer=sgd(model[2]), style=style)
-    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss, wanted))
-
-
-def test_a_gradient_penalty_is_quiet():
-    def penalised(model, batch):
-        x = batch[0].clone().requires_grad_()
-        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-        return sample_loss(model, batch) + slope.square().mean()
-
-    batches = list(make_loader(7, 2))
-    model, loader = make_model(), wrap(batches, 2)
-    optimizer = sgd(model)
-    for batch in loader:
-        with accumulate(model, loader) as micro:
-            micro.backward(penalised(model, batch))
-            micro.step(optimizer)
-    assert_same(model, big_batch(chunked(batches, 2), penalised))
-
-
-@pytest.mark.parametrize("steps", [1, 2, 4])
-def test_rates_that_move_once_a_window_are_quiet(steps):
-    model, loader = make_model(), wrap(BATCHES * 2, steps)
-    optimizer = sgd(model)
-    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.9)
-    for batch in loader:
-        train_on(model, loader, batch, optimizer)
-        if loader.state.micro_step == 0:
-            plateau.step(1.0)
-    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * 0.9 ** (16 // steps - 1))
-    for batch in loader:
-        optimizer.param_groups[0]["lr"] = 0.01 / (1 + loader.state.global_step)
-        train_on(model, loader, batch, optimizer)
 
 
 def test_a_one_off_backward_into_any_layer_is_seen_early_in_a_run():
@@ -493,18 +278,6 @@ def test_a_loss_that_is_scaled_already_raises():
     assert_same(model, big_batch([BATCHES[:1]]))
 
 
-def test_a_stray_scheduler_warns_though_step_is_called_only_when_closing():
-    model, loader = make_model(), wrap(BATCHES, 4)
-    optimizer = sgd(model)
-    with pytest.warns(AccumulationWarning, match="learning rate changes"):
-        for batch in loader:
-            with accumulate(model, loader) as micro:
-                micro.backward(sample_loss(model, batch))
-                if micro.sync_gradients:
-                    micro.step(optimizer)
-            optimizer.param_groups[0]["lr"] *= 0.9
-
-
 @pytest.mark.parametrize("wrong", [False, True])
 def test_a_hand_stepped_embedding(wrong):
     model, loader = (
@@ -519,18 +292,3 @@ def test_a_hand_stepped_embedding(wrong):
                 if micro.sync_gradients or wrong:
                     optimizer.step()
     assert loader.state.global_step == (0 if wrong else 2)
-
-
-def test_a_hand_stepped_loop_may_replace_the_closed_gradients():
-    def replace(model, optimizer, batch):
-        for param in model.parameters():
-            param.grad = param.grad.clamp(-99, 99)
-
-    model = loop(replace, "between", style="by hand", only=3)
-    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
-
-
-@pytest.mark.parametrize("only", [1, 3])
-def test_check_may_be_called_inside_a_block(only):
-    model = loop(lambda m, o, b: check(m, sample_loss, make_data(4), 2), "between", only=only)
-    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))

@@ -1,6 +1,7 @@
 """The models that users really have, each with uneven weights so that `.grad` is rescaled."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -93,8 +94,13 @@ def test_activation_checkpointing(reentrant):
     assert_exact(Checkpointed(nn.Linear(3, 3), nn.Linear(3, 3), make_model()).double())
 
 
+def compiled(module):
+    # Inductor needs a C++ compiler and far longer, so it is run on request.
+    return torch.compile(module, backend=os.environ.get("COMPILE_BACKEND", "aot_eager"))
+
+
 def test_compiled():
-    assert_exact(make_model(), lambda model: torch.compile(model, backend="aot_eager"))
+    assert_exact(make_model(), compiled)
 
 
 def test_a_parameter_that_only_some_micro_batches_use():

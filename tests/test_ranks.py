@@ -5,7 +5,7 @@ import torch
 
 from accumctx._ranks import collective_device
 
-from .ranks import ddp, four, nccl, resume, sharded
+from .ranks import ddp, ddp_faults, four, nccl, resume, sharded
 from .ranks.launch import assert_passes, cases_of
 
 needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 does not run on its CPU")
@@ -14,6 +14,11 @@ needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 does n
 @pytest.mark.parametrize("case", cases_of(ddp))
 def test_ddp(case):
     assert_passes(ddp, case, 2)
+
+
+@pytest.mark.parametrize("case", cases_of(ddp_faults))
+def test_ddp_faults(case):
+    assert_passes(ddp_faults, case, 2)
 
 
 @pytest.mark.parametrize("case", cases_of(resume))

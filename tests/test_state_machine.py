@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader
 
 from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
 
+from .meddling import Dies
 from .oracle import *
 from .resuming import StatefulStream
-from .test_guards import Dies
 
 ACTIONS = ["train"] * 9 + ["zero", "continue", "raise", "raise and retry", "die", "zero_grad"]
 

@@ -12,8 +12,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
 
+from ..meddling import FAULTS
 from ..oracle import *
-from ..test_guards import FAULTS
 from .common import *
 from .launch import over
 
