@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, SupportsIndex
 
@@ -14,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset, default_collate
 
 from ._errors import integer
-from ._guards.advice import batch_norms, listed
+from ._guards.advice import listed
 from ._parallel import is_dtensor
 from ._trials import Trial, in_float64
 
@@ -149,7 +150,7 @@ def _explain(trial: Trial, tolerance: float) -> tuple[dict[str, str], str]:
     still = _distance(replace(trial, seed=1).whole()[0], trial.whole()[0]) <= tolerance
     error = _error(trial)
 
-    if error > tolerance and (layers := listed(batch_norms(trial.model))):
+    if error > tolerance and (layers := listed(trial.observe().batch_norms)):
         trial = replace(trial, freeze_norms=True)
         before, error = error, _error(trial)
         if error <= tolerance or abs(before - error) > tolerance:
@@ -190,12 +191,12 @@ def _explain_nonfinite(gradient: Tensor) -> tuple[dict[str, str], str]:
 
 
 def _more_precise(trial: Trial) -> tuple[Trial, float]:
-    try:
+    with suppress(RuntimeError, TypeError):  # the loss fixes a dtype, or the model cannot be copied
         wide = replace(trial, model=in_float64(trial.model), double_inputs=True)
-        return wide, _error(wide)
-    except (RuntimeError, TypeError):  # the loss fixes a dtype, or the model cannot be copied
-        summed = replace(trial, sum_dtype=torch.float32)
-        return summed, _error(summed)
+        if wide.whole()[0].any():  # else loss_fn ignores the model that it is given
+            return wide, _error(wide)
+    summed = replace(trial, sum_dtype=torch.float32)
+    return summed, _error(summed)
 
 
 def _weight_or_coupling(trial: Trial, tolerance: float) -> dict[str, str]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from . import _order, _private
 from ._block import accumulate
 from ._errors import AccumulationWarning
+from ._guards.advice import batch_norms
 from ._loader import wrap
 from ._model import leaves_of
 from ._weights import as_weight
@@ -31,6 +32,7 @@ class Observer(_private.DispatchMode):
         self.dtypes: set[torch.dtype] = set()
         self.stack: list[str] = ["loss_fn"]  # the layers that are running
         self.random_layers: dict[str, None] = {}
+        self.batch_norms: list[str] = []  # that used the batch's statistics
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = dict(kwargs or {}), op.__name__
@@ -97,6 +99,7 @@ class Trial:
                 if not isinstance(module, torch.jit.ScriptModule):
                     _follow(module, name or type(module).__name__, observer.stack, hooks)
             compute(self.samples)
+            observer.batch_norms = batch_norms(self.model)
             return observer
 
     @property
@@ -189,8 +192,9 @@ def _follow(module: nn.Module, name: str, stack: list[str], hooks: ExitStack) ->
 def _freeze_norms(model: nn.Module, undo: ExitStack) -> None:
     for norm in model.modules():
         if isinstance(norm, _private.BatchNorm):
-            undo.callback(setattr, norm, "training", norm.training)
-            norm.training = False
+            # In a hook, as loss_fn may call train().
+            hook = norm.register_forward_pre_hook(lambda norm, _: setattr(norm, "training", False))
+            undo.callback(hook.remove)
             if norm.running_mean is None:  # it would use the batch's statistics in eval mode too
                 like = next(model.parameters())
                 for name, value in (("running_mean", 0.0), ("running_var", 1.0)):
@@ -199,7 +203,9 @@ def _freeze_norms(model: nn.Module, undo: ExitStack) -> None:
 
 
 def _keep_values(model: nn.Module, undo: ExitStack) -> Callable[[], None]:
-    """Restore buffers, and the weights that a forward renormalises, when `undo` closes."""
+    """Restore what a forward may change when `undo` closes: buffers, weights that it
+    renormalises, and plain attributes, such as the mode or the length of a cached table."""
+    attributes = [(module, module.training, dict(vars(module))) for module in model.modules()]
     slots = [
         (module, name, tensor, tensor.detach().clone())
         for module in model.modules()
@@ -210,9 +216,15 @@ def _keep_values(model: nn.Module, undo: ExitStack) -> Callable[[], None]:
     ]
 
     def reset() -> None:
+        for module, training, saved in attributes:
+            vars(module).clear()
+            vars(module).update(saved)
+            module.training = training  # a scripted module keeps it elsewhere
         for module, name, tensor, values in slots:
             setattr(module, name, tensor)
-            if tensor.layout is torch.strided and not torch.equal(tensor, values):
+            if tensor.shape != values.shape:  # quantization observers resize theirs
+                tensor.data = values.clone()
+            elif tensor.layout is torch.strided and not torch.equal(tensor, values):
                 tensor.data.copy_(values)  # `.data`: the caller may hold a graph that saved it
 
     undo.callback(reset)

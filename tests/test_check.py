@@ -241,3 +241,34 @@ def test_a_collate_function():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         check(*arguments)
+
+
+def test_a_loss_that_closes_over_the_model_is_still_diagnosed():
+    model = make_model()
+    assert check(model, lambda _, batch: token_loss(model, batch), DATA, 4).causes == ["weight"]
+
+
+def test_a_loss_that_switches_to_training_mode():
+    model = resnet().eval()
+    report = check(model, lambda m, b: F.cross_entropy(m.train()(b[0]), b[1]), images(), 4)
+    assert report.causes == ["batch_norm"]
+    assert not any(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_table_that_grows_on_demand_is_put_back_with_its_length(in_place):
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.length, self.table = 2, nn.Buffer(torch.ones(2, 1))
+
+        def forward(self, x):
+            if x.shape[1] > self.length:
+                self.length = x.shape[1]
+                self.table = (self.table if in_place else self.table.clone()).resize_(TOKENS, 1)
+                self.table.fill_(1)
+            return x * self.table
+
+    model = nn.Sequential(Table(), make_model())
+    assert check(model, sample_loss, DATA, 4).ok
+    assert (model[0].length, model[0].table.tolist()) == (2, [[1], [1]])
