@@ -15,6 +15,7 @@ from . import _entry, _gate, _update
 from ._errors import AccumulationError, integer
 from ._guards import advice, blocks
 from ._loader import AccumulationLoader
+from ._model import Model
 from ._update import Update
 from ._weights import as_weight
 from ._window import Options
@@ -98,13 +99,13 @@ class MicroBatch:
                 self._shared = _entry.prepare(run, track, slot, undo)
                 self._statistics = _entry.save_statistics(track)
                 self._undo = undo.pop_all()
-        track.pass_, track.slot, track.inside, track.interrupted = pass_, slot, True, False
+        track.pass_, track.slot, track.inside = pass_, slot, True
         slot.entered = True
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: Any, traceback: Any) -> None:
         run, track, slot, window = self._run, self._track, self._slot, self._window
-        track.inside, track.interrupted = False, kind is not None
+        track.inside, slot.interrupted = False, kind is not None
         if self._undo is not None:
             self._undo.close()
             if self._weight == 0 or slot.filler:
@@ -155,7 +156,7 @@ class MicroBatch:
                 "window. Move it inside `with accumulate(...)`."
             )
         if not (isinstance(loss, Tensor) and loss.requires_grad and not loss.dim()):
-            loss = _as_loss(loss)
+            loss = _as_loss(loss, weight, track.model)
         if reduction != "mean" and reduction != "sum":
             raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}.")
         leaves = () if inputs is None else _as_inputs(inputs)
@@ -177,6 +178,7 @@ class MicroBatch:
 
         self._weight = amount
         wrappers = track.model.wrappers
+        idle = run.between_windows() if len(run.tracks) > 1 else ()
         try:
             if first:
                 window.add(amount, reduction, given)
@@ -186,6 +188,9 @@ class MicroBatch:
         except BaseException:
             track.backward_died(slot)
             raise
+        finally:
+            for other in idle:
+                other.watch.claim_leaks(other)
         if wrappers:
             blocks.check_reduction(track, slot.closing, self._shared)
             run.reducer_armed = False
@@ -194,7 +199,9 @@ class MicroBatch:
         else:
             track.watch.record(track)
         if not track.managed:
-            track.watch.take_probe(closing=slot.closing)
+            track.probe.take(
+                track.watch.sample, every_parameter=slot.closing or track.watch.thorough
+            )
 
     def _weigh(self, weight: SupportsFloat | None, reduction: str) -> float:
         slot = self._slot
@@ -312,17 +319,22 @@ def _frozen(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(list(value) if isinstance(value, list) else value for value in arguments)
 
 
-def _as_loss(loss: Any) -> Tensor:
+def _as_loss(loss: Any, weight: SupportsFloat | None, model: Model) -> Tensor:
     if not isinstance(loss, Tensor):
         raise TypeError(f"loss must be a tensor, got {loss!r}. Pass it without .item().")
     if loss.numel() != 1:
         raise ValueError(f"loss must be a scalar, got shape {tuple(loss.shape)}. Take its mean.")
-    if not loss.requires_grad:
-        raise ValueError(
-            f"loss must require grad, got the detached {loss!r}. Compute it outside no_grad(), "
-            "without .detach(), from parameters that are not frozen."
-        )
-    return loss.reshape(())
+    if loss.requires_grad:
+        return loss.reshape(())
+    skipped = weight is not None and not as_weight(weight)
+    if skipped and model.params and not model.wrappers:
+        return torch.zeros((), device=model.params[0].device)  # a scaler settles on this device
+    raise ValueError(
+        f"loss must require grad, got the detached {loss!r}. Compute it outside no_grad(), "
+        "without .detach(), from parameters that are not frozen."
+        + " Under DDP or FSDP weight=0 needs that too, as the ranks meet in its backward."
+        * skipped
+    )
 
 
 def _as_inputs(inputs: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:

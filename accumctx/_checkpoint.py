@@ -61,9 +61,8 @@ def _bookmark(run: Run) -> Bookmark:
     assert slot is not None
     closed = [track for track in run.tracks.values() if track.window.closed_on is slot]
     stepped = any(track.stepped() for track in closed)
-    step_to_come = any(
-        (track.managed or track.interrupted) and track.window.weight and not track.window.void
-        for track in closed
+    step_to_come = slot.interrupted or any(
+        track.managed and track.window.weight and not track.window.void for track in closed
     )
     if stepped or (slot.finished and not step_to_come):
         return Bookmark(slot.global_step + 1, pass_.epoch, pass_.mark_after(slot))
@@ -104,8 +103,16 @@ def load(run: Run, source: Source, schedule: Schedule, state: Any) -> None:
         check_same(place["source"], source.identity())
     elif in_mid_pass(bookmark):
         _check_same_split(run, source, schedule, place)
-    elif place["source"] != source.identity() or place["rank"] != _seat(run)[0]:
+    elif place["source"] != source.identity():
         bookmark.mark = None  # a new stage may begin between passes
+    elif place["rank"] != _seat(run)[0] and bookmark.mark is not None:
+        order, bookmark.mark = bookmark.mark.order or {}, None
+        if order.get("generators") or "state" in order:
+            warn(
+                f"This state is rank {place['rank']}'s, so this rank's loader keeps the generator "
+                "or state that it was built with, and may repeat an earlier epoch's order. Save "
+                "and load a state on each rank, or use a WindowSampler."
+            )
     bookmark = _what_can_be_restored(source, bookmark)
     source.prepare(bookmark)
     run.restart(bookmark)

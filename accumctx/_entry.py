@@ -25,7 +25,7 @@ Statistics = tuple[list[Tensor], list[Tensor]] | None
 
 def enter(run: Run, source: Source, model: Any, options: Options) -> tuple[Track, Pass, Slot]:
     track = run.tracks.get(id(model)) or run.track(model, options)
-    pass_ = run.visitors.choose(run.training, track.slot) or _behind_a_prefetcher(run)
+    pass_ = run.visitors.choose(run.training, track) or _behind_a_prefetcher(run)
     if not pass_.training:
         run.train_on(pass_)
         advice.on_training_pass(run, pass_, source.loader)
@@ -37,16 +37,18 @@ def enter(run: Run, source: Source, model: Any, options: Options) -> tuple[Track
     if pass_.ranks is None and (run.ranks or track.model.ranks):
         run.ranks = run.ranks or track.model.ranks
         assert run.ranks is not None
-        promised, run.promised = run.promised, None
-        pass_.join(run.ranks, promised)
+        pass_.join(run.ranks, run.promised.pop(pass_.length, None))
     if not slot.entered and pass_.schedule.tail == "drop":
         pass_.void_if_dropped(slot)
 
     window = track.window
     if window.closed or not window.begun:
         _start_window(run, track, slot, options)
-    elif options is not window.options:
-        blocks.check_options(window, options)
+    else:
+        if options is not window.options:
+            blocks.check_options(window, options)
+        if not track.managed and track.watch.thorough:
+            track.probe.follow_writes()  # now, as a forward may write to weights too
     # Casts cached by an enclosing autocast may be of old weights, or from a no_grad evaluation.
     torch.clear_autocast_cache()
     return track, pass_, slot
@@ -79,6 +81,7 @@ def _check_sampler_is_local(run: Run, source: Source, track: Track) -> None:
 def _start_window(run: Run, track: Track, slot: Slot, options: Options) -> None:
     previous, watch, model = track.window, track.watch, track.model
     watch.release()
+    track.probe.reset()
     model.refresh()
     blocks.start_from_zero(run, track, slot)
     track.windows += previous.begun

@@ -106,8 +106,8 @@ class GatedOptimizer(_Gate, Optimizer):
                 return
         if any(t.window.open and t.is_trained_by(self._inner) for t in run.tracks.values()):
             return
-        if not inner.state and all(group.get("lr") == 0 for group in inner.param_groups):
-            inner.step()  # torch.distributed.checkpoint creates the state with such a step
+        if steps.is_dummy_step(inner):
+            inner.step()
         else:
             steps.tracks_to_step(run, None, params)
 

@@ -184,7 +184,7 @@ class AccumulationLoader(Generic[Batch]):
         source, run = self._source, self._run
         if isinstance(source, PlannedSource):
             return source.sampler._windows * epochs
-        length = source.length()
+        own = length = source.length()
         if run.group is not None and run.group.size > 1:
             row = [-1 if length is None else length]
             lengths = run.group.gather(Occasion.COUNTING_TOTAL_STEPS, row)[0]
@@ -198,8 +198,8 @@ class AccumulationLoader(Generic[Batch]):
                 "number of updates yourself and stop on loader.state.global_step."
             )
         total = self._schedule.total_steps(length, epochs)
-        if run.group is None and world()[1] > 1:
-            run.promised = max(run.promised or (0, 0), (epochs, total))
+        if run.group is None and world()[1] > 1 and own not in source.agreed:
+            run.promised[own] = max(run.promised.get(own, (0, 0)), (epochs, total))
         return total
 
     @overload

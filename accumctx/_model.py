@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from . import _private
 from ._errors import AccumulationError
-from ._parallel import Sharded, Unwrapped, Wrapper, find_wrappers, is_dtensor, refuse_unknown
+from ._parallel import Sharded, Unwrapped, Wrapper, find_wrappers, refuse_parts, refuse_unknown
 from ._ranks import Ranks, world
 
 Part = nn.Module | Tensor
@@ -43,6 +43,7 @@ class Model:
         self._modules: list[nn.Module] | None = None
         self.norms: list[Any] = []
         self._renorming: list[Any] = []
+        self._fp16: bool | None = None
 
     def refresh(self) -> None:
         """Look again, once a window: heads get replaced, and layers added or tied."""
@@ -73,12 +74,10 @@ class Model:
         group = self._group
         if modules != self._modules and world()[1] > 1:
             refuse_unknown(modules, wrappers, group is not None)
-            if not wrappers and group is None and any(map(is_dtensor, self.held.values())):
-                raise AccumulationError(
-                    "The model is tensor parallel, and does not reveal which ranks see different "
-                    'data. Name them: wrap(loader, group=mesh["dp"].get_group()), with a "dp" '
-                    "dimension of size 1 if every rank sees the same data."
-                )
+            if not wrappers:
+                refuse_parts(list(self.held.values()), group)
+            if group is not None and self.held:
+                group.prefer(next(iter(self.held.values())).device)
         if not wrappers and group is not None and group.size > 1:
             wrappers = [Unwrapped(list(self.held.values()), group)]
         spans = {tuple(r.members) for r in [group, *(w.ranks for w in wrappers)] if r is not None}
@@ -127,17 +126,37 @@ class Model:
     def has_dtype(self, *dtypes: torch.dtype) -> bool:
         return any(param.dtype in dtypes and param.requires_grad for param in self.params)
 
+    def computes_in_fp16(self, loss: Tensor) -> bool:
+        """Judged by the first loss, which shows autocast and FSDP's casts too."""
+        if self._fp16 is None:
+            dtypes = (dtype for node in _nodes_of(loss) for dtype in _private.dtypes_into(node))
+            self._fp16 = torch.float16 in dtypes
+        return self._fp16 or self.has_dtype(torch.float16)
+
     @contextmanager
     def muted(self) -> Iterator[None]:
         """Let a backward make its collectives, but add nothing, not even a NaN, to `.grad`."""
+        groups = [(wrapper.leaves(), wrapper.tolerates_unused) for wrapper in self.wrappers]
+        groups.append((self.not_averaged(), self.ranks is None))
+        nodes = []  # a reentrant checkpoint has no graph yet to keep them, and their hooks, alive
         with ExitStack() as hooks:
-            for wrapper in self.wrappers:
-                hook = _no_gradient if wrapper.tolerates_unused else _zero_gradient
-                for leaf in wrapper.leaves():
-                    if leaf.requires_grad:
-                        node = get_gradient_edge(leaf).node
-                        hooks.callback(node.register_prehook(hook).remove)
+            for leaves, may_be_unused in groups:
+                hook = _no_gradient if may_be_unused else _zero_gradient
+                for leaf in leaves:
+                    if leaf.requires_grad and not nn.parameter.is_lazy(leaf):
+                        nodes.append(get_gradient_edge(leaf).node)
+                        hooks.callback(nodes[-1].register_prehook(hook).remove)
             yield
+
+    def not_averaged(self) -> list[Tensor]:
+        """The parameters that no wrapper holds."""
+        covered = {id(param) for wrapper in self.wrappers for param in wrapper.params}
+        return [param for param in self.params if id(param) not in covered]
+
+    def in_graph(self, params: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """What a backward reaches in place of `params`: under FSDP, their unsharded stand-ins."""
+        stand_ins = {key: leaf for unit in self._units() for key, leaf in unit.stand_ins().items()}
+        return tuple(stand_ins.get(id(param), param) for param in params)
 
     def statistics(self) -> list[Tensor]:
         """The running statistics that a forward would now move."""
@@ -161,19 +180,18 @@ class Model:
 
 def leaves_of(loss: Tensor) -> list[Tensor]:
     """The leaf tensors that a loss reaches, bar those inside reentrant checkpoints."""
-    leaves: list[Tensor] = []
-    stack, seen = [loss.grad_fn], set()
-    while stack:
-        node: Any = stack.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if edges := node.next_functions:
-            for edge, _ in edges:
-                stack.append(edge)
-        elif (leaf := getattr(node, "variable", None)) is not None:
-            leaves.append(leaf)
-    return leaves
+    return [node.variable for node in _nodes_of(loss) if type(node).__name__ == "AccumulateGrad"]
+
+
+def _nodes_of(loss: Tensor) -> list[Any]:
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = {None, *nodes}
+    for node in nodes:  # which grows
+        for edge, _ in node.next_functions:
+            if edge not in seen:
+                seen.add(edge)
+                nodes.append(edge)
+    return nodes
 
 
 def params_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:

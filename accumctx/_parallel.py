@@ -130,6 +130,15 @@ class Sharded(Wrapper):
         for unit in self._units:
             undo.callback(unit.swap_sync, unit.swap_sync((sync, sync)))
 
+    def after_backward(self, closing: bool) -> bool | None:
+        if closing and any(unit.holds_unreduced() for unit in self._units):
+            raise AccumulationError(
+                "FSDP has not reduced some gradients in the closing backward, so the update would "
+                "lack them. Remove your own set_requires_gradient_sync(); if a module takes no "
+                "part in the closing batch, leave sync_every_batch out."
+            )
+        return None
+
     def leaves(self) -> list[Tensor]:
         return [param for unit in self._units for param in unit.unsharded()]
 
@@ -190,17 +199,37 @@ def refuse_unknown(modules: list[nn.Module], wrappers: list[Wrapper], has_group:
                 "DistributedDataParallel or fully_shard (FSDP2). If it is a plain module, pass "
                 "what is inside it to accumulate()."
             )
-    if wrappers:
-        return
-    held = {id(module) for module in modules}
+
+
+def refuse_parts(params: list[Tensor], group: Ranks | None) -> None:
+    """On several ranks, raise for parameters that were given without their wrapper."""
+    trained = {id(param) for param in params if param.requires_grad}
     for other in gc.get_objects():  # nothing on a module says that DDP has wrapped it
-        if issubclass(type(other), DistributedDataParallel) and (
-            id(vars(other).get("_modules", {}).get("module")) in held
-        ):
+        if issubclass(type(other), DistributedDataParallel) and "_modules" in vars(other):
+            if not trained.isdisjoint(map(id, other.parameters())):
+                raise AccumulationError(
+                    "accumulate() was given what is inside a DistributedDataParallel, so weights "
+                    "would not be totalled over its ranks. Pass the wrapper: accumulate(ddp, "
+                    "loader)."
+                )
+    for param in filter(is_dtensor, params):
+        if group is None or _is_split_among(param, group):
             raise AccumulationError(
-                "accumulate() was given the module inside a DistributedDataParallel, so weights "
-                "would not be totalled over its ranks. Pass the wrapper: accumulate(ddp, loader)."
+                "The model's parameters are split over ranks, and it does not show which other "
+                "ranks hold the same parts and see different data, so gradients cannot be "
+                "averaged. Under FSDP, pass the module that fully_shard was called on. Under "
+                'tensor parallelism, use wrap(loader, group=mesh["dp"].get_group()), with a "dp" '
+                "dimension of size 1 if every rank sees the same data."
             )
+
+
+def _is_split_among(param: Any, group: Ranks) -> bool:
+    dimensions = zip(param.device_mesh.get_all_groups(), param.placements, strict=True)
+    return any(
+        len(set(torch.distributed.get_process_group_ranks(line)) & set(group.members)) > 1
+        for line, placement in dimensions
+        if not placement.is_replicate()
+    )
 
 
 def _shares_gradients(module: nn.Module, ranks_known: bool) -> bool:

@@ -45,10 +45,8 @@ class Pass:
         self.start_micro_step = bookmark.micro_step
         self.following: Mark | None = None  # the start of the next pass, once this one has ended
         self.identity = source.identity()
-        self.length = self.longest = source.length()
         self.reach = self.start.reach if self.start else 0
-        if self.length is not None:
-            self.longest = max(self.length, self.reach)
+        self._set_length(source.length())
         self._first_polled = 0
         self._has_peers = world()[1] > 1
         # These keep workers alive, and `close` lets go of them.
@@ -56,11 +54,18 @@ class Pass:
         self._reader: Any = None
         self._batch = self._spare = END
 
+    def _set_length(self, length: int | None) -> None:
+        self.length = length
+        self.longest = None if length is None else max(length, self.reach)
+
     def batches(self) -> Generator[Any, None, None]:
         source = self._source
         if self.bookmark.resumed:
             yield from self._replay_carried()
         reader = self._reader = source.open(self.start)
+        if self.ranks is None:  # a sampler that packs its batches anew may have changed it
+            self._set_length(reader.length)
+        reader.length = self.length
         if self.start is None or not self.start.begun:
             self.start = Mark(reader.start_order or reader.snapshot())
         yield from self._own_batches(reader, self.start.position)
@@ -102,6 +107,8 @@ class Pass:
                 self._check_length(reader)
                 if self.longest is None and index >= self.reach:
                     return
+            elif self._has_peers and self._spare is END:
+                self._spare = _copied(batch)
             slot = Slot(index, micro_step, steps, self.global_step)
             batch = self._present(slot, batch, reader)
             if slot.closing or self._has_peers or index + steps >= (self.longest or 0):
@@ -181,12 +188,6 @@ class Pass:
         slot.closing = full or (tail == "step" and slot.last is True)
         if slot.closing and not full and slot.order is None:
             slot.order, slot.exhausted = reader.snapshot(), reader.exhausted
-        if (
-            self._has_peers
-            and self._spare is END
-            and (reader.exhausted or reader.position == reader.length)
-        ):
-            self._spare = _copied(self._batch)
 
     def _anyone_has_more(self, ranks: Ranks) -> bool:
         more = self._reader.has_more(self._batch)

@@ -19,6 +19,7 @@ class Slot:
     order: Order | None = None  # the source's state just after a closing batch
     exhausted = False  # that state was taken after this rank's data had ended
     entered = False  # a block was entered on this batch
+    interrupted = False  # the latest such block ended in an exception
     finished = False  # its window has been counted in global_step
 
     def __init__(self, index: int, micro_step: int, steps: int, global_step: int) -> None:

@@ -91,6 +91,14 @@ def backward(loss: Tensor, seed: Tensor, retain_graph: bool, inputs: tuple[Tenso
         )
 
 
+def dtypes_into(node: Any) -> list[torch.dtype]:
+    """Of the gradients that a node of the graph receives."""
+    try:
+        return [metadata.dtype for metadata in node._input_metadata]
+    except (AttributeError, RuntimeError):  # not every kind of node tells
+        return []
+
+
 def multiply(tensors: list[Tensor], factor: float | Tensor) -> None:
     if not tensors:
         return
@@ -111,7 +119,7 @@ def argument_names(op: Any) -> list[str]:
 
 
 def note_optimizer_stepped(scheduler: Any) -> None:
-    """Spare a resumed scheduler torch's warning that it runs before any optimizer step."""
+    """Spare a scheduler torch's warning that it runs first, after a resume or behind a gate."""
     if hasattr(scheduler, "optimizer"):
         scheduler.optimizer._opt_called = True
 
@@ -245,8 +253,20 @@ class FSDPUnit:
 
     def unsharded(self) -> list[Tensor]:
         """The leaves that backward really reaches; they exist from the first forward on."""
-        params = self._group.fsdp_params
-        return [param._unsharded_param for param in params if hasattr(param, "_unsharded_param")]
+        return list(self.stand_ins().values())
+
+    def stand_ins(self) -> dict[int, Tensor]:
+        """Those leaves, by the id of their sharded parameter."""
+        return {
+            id(param.sharded_param): param._unsharded_param
+            for param in self._group.fsdp_params
+            if hasattr(param, "_unsharded_param")
+        }
+
+    def holds_unreduced(self) -> bool:
+        """Whether it has gradients that are yet to reach the sharded parameters."""
+        hidden = [leaf.grad for leaf in self.unsharded()] + [self._group._partial_reduce_output]
+        return bool(self.upcast_sums()) or any(grad is not None for grad in hidden)
 
     def upcast_sums(self) -> list[Tensor]:
         """Unreduced gradients that are kept in `reduce_dtype` rather than in `.grad`."""
@@ -256,3 +276,4 @@ class FSDPUnit:
     def drop_upcast_sums(self) -> None:
         for param in self._group.fsdp_params:
             param.unsharded_accumulated_grad = None
+        self._group._partial_reduce_output = None

@@ -54,7 +54,11 @@ class Ranks:
         self.groups = groups
         self.members = sorted(members)
         self.size = len(self.members)
-        self.device = collective_device(dist.get_backend_config(groups[0]), device)
+        self.prefer(device)
+
+    def prefer(self, device: torch.device | None) -> None:
+        """Use the model's device for collectives, if the backend needs such a one."""
+        self.device = collective_device(dist.get_backend_config(self.groups[0]), device)
 
     @classmethod
     def of_group(cls, group: Any, device: torch.device | None = None) -> Ranks:

@@ -132,7 +132,8 @@ def _address(array: Any) -> int:
 def _contents(array: Any) -> Any:
     """Bytes where they are cheap to read (NumPy's writes are not counted), else a write count."""
     if not isinstance(array, Tensor):
-        return array.__array__().tobytes()
+        values = array.__array__()  # a data frame makes new objects each time, at new addresses
+        return b"" if values.dtype.hasobject and values is not array else values.tobytes()
     if _is_dense(array) and array.is_cpu:
         return (
             array.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)

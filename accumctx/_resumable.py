@@ -90,8 +90,10 @@ class MapSource(Source):
         if type(loader).__iter__ is not DataLoader.__iter__:
             # It may not read the sampler that we would tap, so skipped batches must be loaded.
             reader = Reader(iter(loader), lambda note: order, position)
-            if seeking:
-                reader.put_back(next(itertools.islice(reader.iterator, skip, None), END))
+            if seeking and skip:  # no further: the next batch draws from the restored RNG
+                deque(itertools.islice(reader.iterator, skip), maxlen=0)
+            elif seeking:  # a generator draws its order only now
+                reader.put_back(next(reader.iterator, END))
             return reader
         if mark is None and _order.is_built_in(loader):
             return Reader(iter(loader), lambda note: order)

@@ -6,6 +6,7 @@ import dataclasses
 import weakref
 from typing import Any
 
+import torch
 from torch.amp.grad_scaler import GradScaler
 
 from . import _private
@@ -41,7 +42,8 @@ class Run:
         self.group = group
         self.ranks = group if group is not None and group.size > 1 else None
         self.alone = False  # `check` runs on one process, whatever the others do
-        self.promised: tuple[int, int] | None = None  # a total_steps() that knew one rank only
+        # By this rank's length: the epochs and answer of a total_steps() that knew no other's.
+        self.promised: dict[int | None, tuple[int, int]] = {}
         self.reducer_armed = False  # a closing forward may have had no backward
         self._met: Slot | None = None  # the last closing batch that this rank reported missing
         self._others_gathering = False
@@ -52,6 +54,7 @@ class Run:
         self.rates: dict[int, tuple[Any, Slot, int, int]] = {}
         self.calls_to_stepped: set[bool] = set()
         self.had_a_window = False
+        self._idle_rests = 0
         self.skipped_at_start = 0  # batches of the training pass before its first block
 
     # Passes
@@ -108,10 +111,24 @@ class Run:
 
     def end(self, pass_: Pass) -> None:
         """`pass_` has run out of batches."""
-        if pass_.slot is None and pass_.bookmark.resumed and pass_ in self.visitors.eligible:
-            self.train_on(pass_)  # an empty rest of a pass can have no block, yet must be got past
+        if pass_.bookmark.resumed and not pass_.training and pass_ in self.visitors.eligible:
+            if pass_.slot is None:
+                self.train_on(pass_)  # an empty rest can have no block, yet must be got past
+            elif torch.is_grad_enabled():
+                self._rest_had_no_block()
         if pass_.training:
             self.bookmark = self._after(pass_)
+
+    def _rest_had_no_block(self) -> None:
+        """An evaluation, or a loop that skips all of it. They look alike until it is repeated."""
+        self._idle_rests += 1
+        if self._idle_rests == 2:
+            warn(
+                "The rest of the resumed pass has been read twice with no block. Like an "
+                "evaluation, that leaves it pending, so training will never get past it. Skip a "
+                "batch with micro.backward(loss, weight=0) rather than `continue`. If these were "
+                "evaluations, run them under torch.no_grad()."
+            )
 
     def restart(self, bookmark: Bookmark) -> None:
         """Forget the present, for a checkpoint."""
@@ -123,7 +140,7 @@ class Run:
         if self.training is not None:
             self.training.training = False
         self.training, self.replaced, self.bookmark = None, False, bookmark
-        self.global_step = bookmark.global_step
+        self.global_step, self._idle_rests = bookmark.global_step, 0
         self.visitors.outdate()
 
     # Models
@@ -136,14 +153,16 @@ class Run:
             fresh = Model(parts, self.group, self.alone)
             fresh.refresh()
             for old_key, old in list(self.tracks.items()):
-                # Do not keep alive a model that has been replaced.
-                if not old.window.open and not old.inside:
-                    if old.slot is None or old.slot.global_step < self.global_step - 1:
-                        del self.tracks[old_key]
+                if old.is_idle(self.global_step):  # do not keep alive a model that was replaced
+                    del self.tracks[old_key]
                 old.model.disown(fresh.held)
             self.tracks[key] = Track(fresh, self._serial, options)
             self._serial += 1
         return self.tracks[key]
+
+    def between_windows(self) -> list[Track]:
+        """The models whose window has closed, and which no stray backward has reached since."""
+        return [t for t in self.tracks.values() if t.window.closed and not t.watch.unclaimed()]
 
     # Windows
 
@@ -195,13 +214,15 @@ class Run:
 
     def _leave_unfinished(self, seen: str, remedy: str, *, elsewhere: bool = False) -> bool:
         """Deal with windows that missed their end. Returns whether any is kept."""
-        kept = elsewhere
+        kept = news = elsewhere
         for track in self.tracks.values():
             window = track.window
             if window.open and (window.void or track.wiped()):
                 window.discard()
-            kept |= window.open
-        if kept:
+            if window.open:  # a model that the loop has given up on is mentioned once
+                kept, news = True, news or track.left_at is not track.slot
+                track.left_at = track.slot
+        if news or (kept and all(track.window.open for track in self.tracks.values())):
             warn(seen + _JOINS + remedy)
         return kept
 

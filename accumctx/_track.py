@@ -14,6 +14,7 @@ from . import _private
 from ._model import Model, params_of
 from ._passes import Pass
 from ._position import Slot
+from ._probe import Probe
 from ._watch import Watch
 from ._window import Options, Window
 
@@ -23,11 +24,12 @@ class Track:
         self.model = model
         self.window = Window(model, options, serial)
         self.watch = Watch(model, thorough=True)
+        self.probe = Probe(model)
         self.windows = 1  # this one included
         self.pass_: Pass | None = None  # with `slot`: where its latest block was
         self.slot: Slot | None = None
+        self.left_at: Slot | None = None  # that slot, when its window last missed its end
         self.inside = False  # that block is running
-        self.interrupted = False  # it ended in an exception
         self.managed = False  # micro.step or a gated optimizer steps it
         self.leaves_seen: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.checked: Any = None  # the last arguments of micro.step, and what they came to
@@ -36,13 +38,20 @@ class Track:
         """Whether an optimizer, ours or the loop's own, has stepped since the closing backward."""
         if self.window.stepped or self.managed:
             return bool(self.window.stepped)
-        return self.watch.weights_written() or self.watch.weights_moved()
+        return bool(self.probe.written()) or self.probe.moved()
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
         return any(id(param) in self.model.held for param in params_of([optimizer]))
 
     def closed_on_current_batch(self) -> bool:
         return self.pass_ is not None and self.pass_.slot is self.window.closed_on
+
+    def is_idle(self, global_step: int) -> bool:
+        """Whether it holds nothing, and has had no block in a running pass's last two windows."""
+        if self.window.open or self.inside:
+            return False
+        running = self.pass_ is not None and self.pass_.live
+        return not (running and self.slot is not None and self.slot.global_step >= global_step - 1)
 
     def awaits_step(self) -> bool:
         """Whether its loop is running, and has gradients that it has yet to step on."""

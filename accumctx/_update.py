@@ -153,6 +153,7 @@ def step(run: Run, slot: Slot, update: Update) -> bool | None:
                 run.note_moved(optimizer)
             torch.clear_autocast_cache()  # an enclosing autocast holds casts of the old weights
             for scheduler in update.schedulers:
+                _private.note_optimizer_stepped(scheduler)
                 scheduler.step()
     finally:
         for optimizer in optimizers:

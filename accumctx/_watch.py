@@ -6,17 +6,13 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from . import _private
 from ._model import Model
-from ._parallel import local
 
 _SAMPLE = 4  # gradients watched on every micro-batch; all are looked at twice a window
-_SMALL = 1 << 16  # weights that are cheap to copy once a window
 
 
 class Claim(weakref.ref):  # type: ignore[type-arg]
@@ -41,7 +37,6 @@ class Watch:
         self._claims: list[Claim] = []
         self._late: dict[int, Tensor | None] = {}  # gradients that a backward reached after closing
         self._hooks: list[RemovableHandle] = []
-        self._probe: tuple[Tensor, int, Tensor] | None = None
 
     def record(self, owner: Any) -> None:
         """Note the gradients after a backward in mid-window."""
@@ -82,6 +77,14 @@ class Watch:
                 self._claims += _claims(owner, left)
         self.release()
 
+    def unclaimed(self) -> list[Tensor]:
+        """The sampled parameters with a gradient that no window has made."""
+        return [p for p in self.sample if p.grad is not None and not list(owners(p.grad))]
+
+    def claim_leaks(self, owner: Any) -> None:
+        """Another model's loss has reached this one between its windows, as a GAN's does."""
+        self._claims += _claims(owner, self.unclaimed())
+
     def _claim(self, owner: Any, params: list[Tensor]) -> None:
         if self._model.strays:
             params = [param for param in params if id(param) not in self._model.strays]
@@ -97,35 +100,6 @@ class Watch:
             self._hooks.pop().remove()
 
     __del__ = release
-
-    def take_probe(self, *, closing: bool) -> None:
-        """Copy one parameter, for a loop that steps by hand and shows us no optimizer."""
-        if self._probe is None:
-            held = self._model.held  # not FSDP's unsharded stand-ins, whose memory comes and goes
-            sampled = [param for param in self.sample if id(param) in held]
-            trained = [param for param in sampled or held.values() if param.requires_grad]
-            usable = [p for p in trained[::-1] if not is_lazy(p) and not self._model.renorms(p)]
-            if usable:
-                param = min(usable, key=lambda p: max(p.numel(), _SMALL))  # the last small one
-                self._probe = param, _private.version(param), local(param.detach()).clone()
-        elif closing:
-            param, _, values = self._probe
-            self._probe = param, _private.version(param), values
-
-    def weights_written(self) -> bool:
-        return self._probe is not None and _private.version(self._probe[0]) != self._probe[1]
-
-    def weights_moved(self) -> bool:
-        """Whether the values have changed, which is all that a fused optimizer shows."""
-        if self._probe is None or self._probe[0].is_meta:
-            return False
-        param, _, values = self._probe
-        now = local(param.detach()).to(values)
-        return not torch.equal(now, values) and not torch.allclose(now, values, 0, 0, True)
-
-    @property
-    def probe_is_cheap(self) -> bool:
-        return self._probe is not None and self._probe[0].is_cpu
 
 
 def _claims(owner: Any, params: list[Tensor]) -> list[Claim]:

@@ -48,7 +48,7 @@ class Window:
     scale = 1.0
     _divisor = 0.0  # 0: `.grad` holds nothing yet
     _batches = 0
-    _dtype: torch.dtype | None = None
+    _kind: tuple[torch.dtype, torch.device | str] = torch.float32, "cpu"  # of the losses
     _loss: Tensor | float = 0.0  # this rank's sum of weight * loss
     _global: tuple[float, float] | None = None  # all ranks' such sum, and this rank's weight
     _factor = 0.0
@@ -65,9 +65,7 @@ class Window:
         self.overflow: dict[int, list[Tensor]] = {}  # the scaler's flags, by unscaled optimizer
         self._sums: dict[Tensor, Tensor] = {}
         # Where fp16 is involved the guess must be near the truth; elsewhere any will do.
-        self.narrow = self.scaler is not None or (
-            model.ranks is not None and model.has_dtype(torch.float16)
-        )
+        self.narrow = self.scaler is not None
 
     @property
     def open(self) -> bool:
@@ -75,10 +73,8 @@ class Window:
 
     def loss(self) -> Tensor:
         total = self._loss if self._global is None else self._global[0]
-        if not isinstance(total, Tensor):
-            total = torch.tensor(total, dtype=torch.float64, device="cpu")
         divisor = self.weight if self.reduction == "mean" and self.weight else 1
-        return (total / divisor).to(self._dtype or torch.float32)
+        return torch.as_tensor(total / divisor, dtype=self._kind[0], device=self._kind[1])
 
     def add(self, weight: float, reduction: str, given: bool) -> None:
         """Count one more micro-batch."""
@@ -99,11 +95,17 @@ class Window:
         """Add one loss of a batch that `add` has counted. `shared`: this backward may sync."""
         if loss.dtype in HALVES:
             loss = loss.float()  # a scale of 65536 is no fp16 number
+        if self._batches <= bool(weight):  # until one weighs something, a loss may be a stand-in
+            self._kind = loss.dtype, loss.device
         if not self.begun:
-            self.begun, self._dtype = True, loss.dtype
+            self.begun = True
             if self.scaler is not None:
                 self.scaler.scale(loss.detach())  # a scaler sets itself up at its first scale()
                 self.scale = self.scaler.get_scale()
+            elif self.model.ranks is not None:
+                self.narrow = self.model.computes_in_fp16(loss)
+        if inputs and self.model.wrappers:
+            inputs = self.model.in_graph(inputs)
         share = weight if self.reduction == "mean" else 1.0
         if weight:
             # On the host a Python float is cheapest; on a device the sum must stay there.

@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader
 
 from accumctx import AccumulationError, AccumulationWarning, WindowSampler, accumulate, wrap
 
+from .meddling import Dies
 from .oracle import *
-from .resuming import DATA, LOADERS, Job, planned, stateful
+from .resuming import DATA, LOADERS, Job, Subclassed, planned, stateful
 
 ROOT = Path(__file__).parents[1]
 SLOW = ["workers", "persistent", "stateful workers", "planned persistent"]
@@ -340,3 +341,54 @@ def test_a_generator_that_the_loop_seeds_for_each_pass_is_not_overruled():
         return consume(loader)
 
     assert second_pass(resume=True) == second_pass(resume=False)
+
+
+def test_a_rest_that_the_loop_always_skips_warns():
+    loader = resumed(numbers(), state_after(numbers(), 9))
+    with torch.no_grad():
+        assert [len(list(loader)) for _ in range(3)] == [1] * 3
+    list(loader)
+    with pytest.warns(AccumulationWarning, match=r"never get past it.*weight=0"):
+        list(loader)
+    assert consume(loader) == [[18, 19]]
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("dies_in", ["backward", "the second model's block"])
+def test_a_window_that_is_interrupted_at_its_close_is_replayed(dies_in, steps):
+    models, loader = (make_model(), make_model(1)), wrap(make_batches(4), steps)
+    with pytest.raises(KeyboardInterrupt):
+        for batch in loader:
+            fatal = loader.state.sync_gradients
+            with accumulate(models[0], loader) as micro:
+                loss = sample_loss(models[0], batch)
+                micro.backward(Dies.apply(loss) if fatal and dies_in == "backward" else loss)
+            with accumulate(models[1], loader) as micro:
+                if fatal:
+                    raise KeyboardInterrupt
+                micro.backward(sample_loss(models[1], batch))
+    again = resumed(wrap(make_batches(4), steps), loader.state_dict())
+    assert_same(train(again), big_batch(chunked(make_batches(4), steps)))
+    assert again.state.global_step == 4 // steps
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+def test_a_hand_step_on_any_part_of_the_model_is_recorded(layer):
+    model, loader = make_model(), wrap(make_batches(6), 2)
+    for place, batch in enumerate(loader, 1):
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch))
+            if micro.sync_gradients:
+                sgd(model[layer]).step()
+            assert loader.state_dict()["global_step"] == place // 2
+
+
+@pytest.mark.parametrize("kind", [DataLoader, Subclassed])
+def test_random_augmentation_goes_on_from_the_restored_rng(kind):
+    def build():
+        return wrap(kind(range(9), shuffle=True, collate_fn=lambda n: n[0] + torch.rand(1)), 3)
+
+    torch.manual_seed(0)
+    wanted = consume(build())
+    torch.manual_seed(0)
+    assert consume(resumed(build(), state_after(build(), 3))) == wanted[3:]

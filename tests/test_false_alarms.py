@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
@@ -118,3 +119,34 @@ def test_a_hand_stepped_loop_may_replace_the_closed_gradients():
 def test_check_may_be_called_inside_a_block(only):
     model = loop(lambda m, o, b: check(m, sample_loss, make_data(4), 2), "between", only=only)
     assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
+
+
+@pytest.mark.parametrize("style", ["micro", "by hand"])
+def test_weights_that_come_back_rounded_have_not_been_stepped(style):
+    @torch.no_grad()
+    def round_trip(model, optimizer, batch):  # what a schedule-free eval() and train() may leave
+        for param in model.parameters():
+            param.nextafter_(torch.ones_like(param))
+
+    assert_same(loop(round_trip, "after", style=style), big_batch(chunked(BATCHES, 4), token_loss))
+
+
+def test_a_stream_of_data_frames_has_overwritten_nothing():
+    class Frame:
+        shape, made = (2, 1), ()
+
+        def __array__(self):  # as in pandas, mixed columns give new objects each time
+            self.made += (np.array([[object()], [object()]]),)
+            return self.made[-1]
+
+    assert len(list(wrap((Frame() for _ in range(4)), 4))) == 4
+
+
+def test_a_new_loader_may_follow_one_whose_iterator_is_kept():
+    model, first = make_model(), wrap(BATCHES, 4)
+    optimizer, kept, second = sgd(model), iter(first), wrap(BATCHES, 4)
+    train_on(model, first, next(kept), optimizer)
+    optimizer.zero_grad()
+    for batch in second:
+        train_on(model, second, batch, optimizer)
+    assert_same(model, big_batch(chunked(BATCHES, 4)))

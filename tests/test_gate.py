@@ -169,3 +169,11 @@ def test_an_optimizer_wrapper_that_skips_the_base_constructor():
     for batch in loader:
         train_on(model, loader, batch, optimizer)
     assert_same(model, big_batch(chunked(BATCHES, 3)))
+
+
+def test_a_scheduler_built_on_the_gate_may_be_given_to_micro_step():
+    model, loader = make_model(), wrap(BATCHES, 2)
+    scheduler = decay(optimizer := loader.gate(sgd(model)))
+    for batch in loader:
+        train_on(model, loader, batch, optimizer, scheduler)
+    assert_same(model, big_batch(chunked(BATCHES, 2), schedule=decay))

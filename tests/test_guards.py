@@ -292,3 +292,30 @@ def test_a_hand_stepped_embedding(wrong):
                 if micro.sync_gradients or wrong:
                     optimizer.step()
     assert loader.state.global_step == (0 if wrong else 2)
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+@pytest.mark.parametrize("layer", [0, 2])
+def test_raw_steps_on_any_part_of_the_model_raise(layer, steps):
+    model = make_model()
+    with pytest.raises(AccumulationError, match="ran in mid-window"):
+        optimizer = sgd(model[layer])
+        loop(
+            FAULTS["step"][0],
+            "after",
+            steps=steps,
+            model=model,
+            style="by hand",
+            optimizer=optimizer,
+        )
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_backward_between_windows_raises_beside_a_second_model(victim):
+    models, loader = (make_model(), make_model(1)), wrap(BATCHES, 4)
+    with pytest.raises(AccumulationError, match=FAULTS["bare backward"][1]):
+        for place, batch in enumerate(loader):
+            if place == 4:
+                bare_backward(models[victim], None, batch)
+            for model in models:
+                train_on(model, loader, batch, sgd(model))

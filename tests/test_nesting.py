@@ -248,3 +248,12 @@ def test_using_a_stepped_model_without_its_graph_warns_too():
                 g.step(gan.g_optimizer)
             with accumulate(gan.d, loader) as d:
                 d.backward(gan.d_loss(batch))
+
+
+def test_a_fresh_model_starts_a_fresh_pass_though_an_iterator_is_kept():
+    batches = make_batches(4)
+    model, loader = make_model(), wrap(batches, 2)
+    for batch in itertools.islice(kept := iter(loader), 2):
+        train_on(model, loader, batch, sgd(model))
+    assert_same(train(loader), big_batch(chunked(batches, 2)))
+    kept.close()

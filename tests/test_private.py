@@ -104,3 +104,8 @@ def test_following_a_stateful_loaders_iterator():
     assert loader.state_dict() != state
     _private.follow(loader, first)
     assert loader.state_dict() == state
+
+
+def test_a_graph_node_tells_its_gradients_dtypes():
+    half = torch.ones(1, requires_grad=True).half()
+    assert _private.dtypes_into(half.grad_fn) == [torch.float16]

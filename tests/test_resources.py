@@ -86,11 +86,15 @@ def test_a_finished_run_lets_go_of_the_model_and_takes_its_hooks_off(no_collecto
     assert alive() is None and not optimizer._optimizer_step_pre_hooks
 
 
-def test_replaced_models_do_not_pile_up(no_collector):
+@pytest.mark.parametrize("rewind", [False, True])
+def test_replaced_models_do_not_pile_up(no_collector, rewind):
     loader, alive = wrap(make_batches(4), 2), []
-    for _ in range(5):
+    start = loader.state_dict()
+    for _ in range(3):
+        if rewind:
+            loader.load_state_dict(start)
         alive.append(weakref.ref(train(loader)))
-    assert [ref() is not None for ref in alive] == [False, False, False, True, True]
+    assert [ref() is not None for ref in alive] == [False, False, True]
 
 
 def run_on_meta(step, weight=None, **options):

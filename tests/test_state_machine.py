@@ -4,6 +4,7 @@ Set STATE_MACHINE_CASES for a longer run.
 """
 
 import copy
+import itertools
 import os
 import warnings
 
@@ -36,6 +37,7 @@ class Contract:
         self.history = []  # (epoch, batch) since the unfinished window began
         self.first_micro_step = 0  # of that window's part in this pass
         self.replay = []
+        self.interrupted = None  # all this, before a window whose closing backward has just died
 
     def has_next(self):
         left = len(self.batches) - self.place + self.micro_step
@@ -79,6 +81,7 @@ class Contract:
 
     def rewind(self):
         """A resume replays the unfinished window."""
+        vars(self).update(self.interrupted or {})
         self.replay = [number for epoch, number in self.history if epoch < self.epoch]
         here = [number for epoch, number in self.history if epoch == self.epoch]
         self.place -= len(here)
@@ -165,7 +168,7 @@ class Loops(RuleBasedStateMachine):
             if not contract.gathered:
                 contract.history, contract.first_micro_step = [], 0
             self.missed = False
-        batch, self.resumed = next(self.iterator, None), False
+        batch, self.resumed, contract.interrupted = next(self.iterator, None), False, None
         assert (batch is not None) == contract.has_next()
         if batch is None:
             contract.next_pass(carry=contract.tail == "carry")
@@ -195,6 +198,7 @@ class Loops(RuleBasedStateMachine):
             contract.void = True
             contract.gathered.append(number)
             if closing:
+                contract.interrupted = copy.copy(vars(contract))
                 contract.close()
         elif action == "zero_grad" and not closing and not contract.void and self.has_gradients():
             self.optimizer.zero_grad()
@@ -233,8 +237,8 @@ class Loops(RuleBasedStateMachine):
     @rule(count=st.integers(1, 8))
     def evaluate_on_the_training_loader(self, count):
         if not self.resumed or self.contract.has_next():  # an empty rest is got past by any pass
-            for _ in zip(range(count), self.loader, strict=False):
-                pass
+            with torch.no_grad():
+                list(itertools.islice(self.loader, count))
 
     @precondition(lambda self: self.iterator is not None and not self.missed)
     @rule()

@@ -87,3 +87,10 @@ def test_a_stray_scheduler_warns_though_step_is_called_only_when_closing():
                 if micro.sync_gradients:
                     micro.step(optimizer)
             optimizer.param_groups[0]["lr"] *= 0.9
+
+
+def test_a_model_that_is_given_up_in_mid_window_is_mentioned_once():
+    loader, model = wrap(BATCHES, 2), make_model()
+    for batch in itertools.islice(loader, 3):
+        train_on(model, loader, batch, sgd(model))
+    assert warnings_of(lambda: train(loader, 2), "joins the next full window") == 1

@@ -371,3 +371,36 @@ def test_a_loader_that_keeps_one_endless_iterator():
 
     model = train(wrap(MultiEpochs(make_data(9), 2), 3), 2)
     assert_same(model, big_batch(chunked(make_loader(9, 2), 3) * 2))
+
+
+def test_a_sampler_whose_length_changes_as_each_pass_starts():
+    class Repacking:
+        def __init__(self):
+            self.sizes, self.batches = iter([1, 4, 2]), [[0]] * 5
+
+        def __iter__(self):
+            self.batches = chunked(range(7), next(self.sizes))
+            return iter(self.batches)
+
+        def __len__(self):
+            return len(self.batches)
+
+    data = make_data(7)
+    windows = [w for size in (1, 4, 2) for w in chunked(DataLoader(data, size), 3)]
+    assert_same(train(wrap(DataLoader(data, batch_sampler=Repacking()), 3), 3), big_batch(windows))
+
+
+@pytest.mark.parametrize("skipped", [0, 1, 2])
+def test_a_skipped_batch_needs_no_forward(skipped):
+    batches, model, log = make_batches(3), make_model(), []
+    loader = wrap(batches, 3)
+    for place, batch in enumerate(loader):
+        with accumulate(model, loader) as micro:
+            if place == skipped:
+                micro.backward(torch.tensor(0.0), weight=0)
+            else:
+                micro.backward(sample_loss(model, batch))
+            micro.step(sgd(model))
+    del batches[skipped]
+    assert_same(model, big_batch([batches], log=log))
+    assert micro.window_loss.item() == pytest.approx(log[0][0], rel=1e-10)

@@ -84,10 +84,9 @@ def start_from_zero(run: Run, track: Track, slot: Slot) -> None:
     if any(owner.awaits_step() for grad in stale for owner in foreign_owners(run, grad)):
         raise AccumulationError(OTHER_LOADER)
     # A gradient that no window made came from a backward between blocks. It is left for
-    # `check_untouched`, as the block may yet zero it. With several models it is a GAN's leak.
-    if stale and track.window.closed and len(run.tracks) == 1:
-        if any(p.grad is not None and not list(owners(p.grad)) for p in track.watch.sample):
-            return
+    # `check_untouched`, as the block may yet zero it.
+    if stale and track.window.closed and track.watch.unclaimed():
+        return
     if stale or model.wrappers:
         model.drop_grads()
 
@@ -141,8 +140,9 @@ def check_untouched(track: Track, *, closing: bool) -> None:
             fail(track, f"Another backward has added to the closed window's gradients, {_FOREIGN}")
         return
     if not track.managed:
-        worth_a_look = watch.probe_is_cheap and (watch.thorough or watch.stamps is watch.first)
-        if (worth_a_look or watch.weights_written()) and watch.weights_moved():
+        probe = track.probe
+        worth_a_look = probe.is_cheap and (watch.thorough or watch.stamps is watch.first)
+        if (worth_a_look or probe.written()) and probe.moved(beyond_rounding=True):
             fail(track, RAW_STEP)
     changed = _private.outdated(watch.stamps)
     if closing and watch.first is not watch.stamps:
@@ -154,6 +154,9 @@ def check_untouched(track: Track, *, closing: bool) -> None:
         ]
     for param, old, _, _ in changed:
         new, name = param.grad, track.model.name(param)
+        if old is None and new is not None and not has_values(new):
+            param.grad = None  # torch.distributed.checkpoint leaves these after its dummy step
+            continue
         if old is not None and new is not old:
             if new is not None and any(wrapper.replaces_grads for wrapper in track.model.wrappers):
                 continue
@@ -236,7 +239,8 @@ def check_reduction(track: Track, closing: bool, shared: bool) -> None:
                 track,
                 "DDP did not average the gradients in the closing backward, so the ranks would "
                 "drift apart. In every block, call the DDP wrapper itself (not .module), outside "
-                "any no_sync() of your own.",
+                "any no_sync() of your own. If it is one of several that the batches choose "
+                "among, put them all in one DDP with find_unused_parameters=True.",
             )
         if reduced and window.narrow and not shared and not closing:
             fail(
@@ -246,9 +250,8 @@ def check_reduction(track: Track, closing: bool, shared: bool) -> None:
                 "into the block, or run it under torch.no_grad().",
             )
     if closing and model.ranks is not None:
-        covered = {id(param) for wrapper in model.wrappers for param in wrapper.params}
-        for param in model.params:
-            if param.grad is not None and id(param) not in covered:
+        for param in model.not_averaged():
+            if param.grad is not None:
                 fail(
                     track,
                     f"The loss trains {model.name(param)}, which DDP or FSDP does not average, so "

@@ -95,23 +95,31 @@ def forbid_raw_steps(run: Run, optimizer: Optimizer) -> None:
     run_ref = weakref.ref(run)
 
     def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        run = run_ref()
-        if run is None:
-            return
-        for track in run.tracks.values():
-            if track.closed_on_current_batch() and track.window.weight and not track.window.stepped:
-                if track.is_trained_by(
-                    optimizer
-                ):  # stepped by hand, which a gated scheduler follows too
-                    track.window.stepped.add(id(optimizer))
-                    run.note_moved(optimizer)
-            if track.window.open and track.window.weight:
-                # Once its loop is left and its gradients replaced, the window is history.
-                live = track.pass_ is not None and track.pass_.live
-                if live or not _private.outdated(track.watch.stamps):
-                    if track.is_trained_by(optimizer):
-                        raise AccumulationError(RAW_STEP)
+        if (run := run_ref()) is not None:
+            for track in run.tracks.values():
+                _before_raw_step(run, track, optimizer)
 
     with suppress(AttributeError):  # a wrapper that skips Optimizer.__init__ takes no hooks
         weakref.finalize(run, optimizer.register_step_pre_hook(hook).remove)
     run.guarded.add(optimizer)
+
+
+def _before_raw_step(run: Run, track: Track, optimizer: Optimizer) -> None:
+    window = track.window
+    if not window.weight or window.stepped or not track.is_trained_by(optimizer):
+        return
+    if track.closed_on_current_batch():  # stepped by hand, which a gated scheduler follows too
+        window.stepped.add(id(optimizer))
+        run.note_moved(optimizer)
+    elif window.open and not is_dummy_step(optimizer):
+        # The window is history once its loop is left and its gradients replaced, or once
+        # another loader has made the gradients.
+        live = track.pass_ is not None and track.pass_.live
+        if live or not _private.outdated(track.watch.stamps):
+            if not any(foreign_owners(run, grad) for grad in track.model.grads()):
+                raise AccumulationError(RAW_STEP)
+
+
+def is_dummy_step(optimizer: Optimizer) -> bool:
+    """torch.distributed.checkpoint creates an optimizer's state with a step at a rate of 0."""
+    return not optimizer.state and all(group.get("lr") == 0 for group in optimizer.param_groups)

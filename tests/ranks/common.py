@@ -1,11 +1,16 @@
 import itertools
 from collections import Counter
 
+import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
-from ..oracle import chunked, make_loader
+from accumctx import wrap
+
+from ..oracle import assert_same, big_batch, chunked, make_loader, token_loss, train
 
 
 def shards(*counts):
@@ -59,3 +64,20 @@ class Unsized:
 
     def __iter__(self):
         return iter(self.batches)
+
+
+class Recomputed(nn.Sequential):
+    """The shared model, with its last layer in a reentrant checkpoint."""
+
+    def forward(self, x):
+        return checkpoint(self[2], self[1](self[0](x)), use_reentrant=True)
+
+
+def assert_nothing_leaks(model, **options):
+    """From filler, or from a NaN at weight 0."""
+    hands = shards(4, 3)
+    hands[0][1][0].fill_(torch.nan)
+    hands[0][1][2].fill_(False)
+    train(wrap(mine(hands), 2, **options), model=model, tokens=True)
+    windows = [[batch for batch in window if batch[2].any()] for window in windows_of(hands, 2)]
+    assert_same(model, big_batch(windows, token_loss))

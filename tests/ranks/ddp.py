@@ -281,3 +281,64 @@ def case_window_sampler(window_size, batch_size):
     sampler = WindowSampler(data, window_size, batch_size=batch_size, lengths=lengths)
     train(wrap(DataLoader(data, batch_sampler=sampler)), 2, model, schedule=decay)
     assert_same(model, big_batch(windows, schedule=decay))
+
+
+@over("DDP", "group")
+def case_weight_zero_and_reentrant_checkpoints(kind):
+    model = Recomputed(*make_model())
+    assert_nothing_leaks(DDP(model) if kind == "DDP" else model, group=dist.group.WORLD)
+
+
+def case_weight_zero_and_a_loose_parameter_on_one_rank():
+    alone, (first, second) = mine([dist.new_group([rank]) for rank in range(2)]), make_batches(2)
+    model = make_model()
+    parts = nn.Sequential(DDP(model[0], process_group=alone), *model[1:])
+    poisoned = [second[0] * torch.nan, second[1], second[2] & False]
+    train(wrap([first, poisoned], 2), model=parts, tokens=True)
+    assert_same(model, big_batch([[first]], token_loss))
+
+
+def case_heavy_weights_in_fp16_without_a_scaler():
+    model, loader = DDP(make_model().float()), wrap(mine(EVEN), 3)
+    optimizer = sgd(model)
+    for x, y, _ in loader:
+        with accumulate(model, loader) as micro:
+            with torch.autocast("cpu", torch.float16):
+                loss = sample_loss(model, (x.float(), y.float()))
+            micro.backward(loss, weight=len(x) * 2**20)
+            micro.step(optimizer)
+    assert distance(model, big_batch(windows_of(EVEN, 3))) < 2**-10  # fp16's rounding
+
+
+def case_a_gan_that_keeps_each_forward_in_its_block_reduces_once_a_window():
+    gan, loader = Gan(), wrap(mine(EVEN), 3)
+    g, d = DDP(gan.g), DDP(gan.d)
+    calls = count_reductions(g), count_reductions(d)
+    for x, _, _ in loader:
+        with accumulate(g, loader) as generator:
+            fake = g(x.flip(-1))
+            generator.backward((d.module(fake) - 1).square().mean(), inputs=g.parameters())
+        with accumulate(d, loader) as critic:
+            critic.backward((d(x) - 1).square().mean() + d(fake.detach()).square().mean())
+        generator.step(gan.g_optimizer)
+        critic.step(gan.d_optimizer)
+    assert_same(gan.weights(), Gan().plain(windows_of(EVEN, 3)).weights())
+    assert calls == ([0, 0], [0, 0])
+
+
+def case_filler_is_whole_though_the_loop_pops_from_its_batches():
+    hands, model = shards(3, 1), DDP(make_model())
+    loader, optimizer = wrap(dict(enumerate(batch)) for batch in mine(hands)), sgd(model)
+    for batch in loader:
+        train_on(model, loader, [batch.pop(0), batch.pop(1)], optimizer)
+    assert_same(model, big_batch(windows_of(hands, 1)))
+
+
+def case_total_steps_of_several_stages():
+    stages, model, total = [mine(shards(2, 2)), mine(EVEN)], DDP(make_model()), 0
+    loader = wrap([], 2)
+    for loader.loader in stages:
+        total += loader.total_steps()
+    for loader.loader in stages:
+        train(loader, model=model)
+    assert total == loader.state.global_step == 4

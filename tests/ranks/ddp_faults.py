@@ -219,3 +219,20 @@ def case_window_samplers_that_do_not_fit_the_ranks_raise(fault):
     loader = wrap(DataLoader(make_data(8), batch_sampler=WindowSampler(8, 4, **options)))
     with pytest.raises(AccumulationError, match=remedy):
         train(loader, model=DDP(make_model()) if options else make_model())
+
+
+@over("a layer", "parameters")
+def case_part_of_a_ddp_model_raises(part):
+    model, loader = DDP(make_model()), wrap(mine(EVEN), 2)
+    with pytest.raises(AccumulationError, match=r"accumulate\(ddp, loader\)"):
+        for _ in loader:
+            with accumulate(model.module[2] if part == "a layer" else model.parameters(), loader):
+                pass
+
+
+def case_a_detached_loss_raises_even_at_weight_zero():
+    model, loader = DDP(make_model()), wrap(mine(EVEN), 2)
+    with pytest.raises(ValueError, match="the ranks meet in its backward"):
+        for _ in loader:
+            with accumulate(model, loader) as micro:
+                micro.backward(torch.tensor(0.0), weight=0)

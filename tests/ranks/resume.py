@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
-from accumctx import WindowSampler, wrap
+from accumctx import AccumulationWarning, WindowSampler, wrap
 
 from ..oracle import *
 from ..resuming import stateful
@@ -106,3 +107,14 @@ def case_another_rank_count_in_mid_pass_raises():
         train_on(model, loader, batch, sgd(model))
     with pytest.raises(ValueError, match="rank count 2, but this loader has 1"):
         wrap(make_batches(4), 2, group=alone).load_state_dict(loader.state_dict())
+
+
+def case_rank_zeros_generator_does_not_serve_another_rank_between_passes():
+    def build():
+        return wrap(DataLoader(DATA, 2, True, generator=torch.Generator()), 2)
+
+    train(loader := build(), model=DDP(make_model()))
+    dist.broadcast_object_list(states := [loader.state_dict()], 0)
+    with mine([nullcontext(), pytest.warns(AccumulationWarning, match="a state on each rank")]):
+        (loader := build()).load_state_dict(states[0])
+    assert loader.state.epoch == 1

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -14,6 +15,7 @@ from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
 
 from ..meddling import FAULTS
 from ..oracle import *
+from ..test_nesting import Gan
 from .common import *
 from .launch import over
 
@@ -182,3 +184,71 @@ def case_clipping_plain_parameters_beside_dtensors():
     wanted = nn.Sequential(nn.LayerNorm(3).double(), make_model())
     train(wrap(batches, 2, group=mesh["dp"].get_group()), model=model, tokens=True, clip=0.1)
     assert_same(model, big_batch(chunked(batches, 2), token_loss, wanted, clip=0.1))
+
+
+def case_weight_zero_and_reentrant_checkpoints():
+    assert_nothing_leaks(sharded(model=Recomputed(*make_model())))
+
+
+@over(None, False)
+def case_inputs_may_be_the_sharded_parameters(every_batch):
+    hands, model = shards(4, 4), sharded()
+    loader, optimizer, params = wrap(mine(hands), 2), sgd(model), list(model.parameters())
+    for batch in loader:
+        with accumulate(model, loader, sync_every_batch=every_batch) as micro:
+            micro.backward(sample_loss(model, batch), inputs=params)
+            micro.step(optimizer)
+    assert_same(model, big_batch(windows_of(hands, 2)))
+
+
+def case_gan():
+    hands, gan = shards(4, 3), Gan()
+    gan.g, gan.d = sharded(model=nn.Sequential(gan.g)), sharded(model=gan.d)
+    gan.g_optimizer, gan.d_optimizer = sgd(gan.g), sgd(gan.d)
+    gan.accumulated(wrap(mine(hands), 2))
+    assert_same(gan.weights(), Gan().plain(windows_of(hands, 2)).weights())
+
+
+@over(False, True)
+def case_parameters_without_their_sharded_module_raise(grouped):
+    model, loader = sharded(), wrap(range(2), 2, group=dist.group.WORLD if grouped else None)
+    with pytest.raises(AccumulationError, match="the module that fully_shard was called on"):
+        for _ in loader:
+            with accumulate(model.parameters(), loader):
+                pass
+
+
+@over("own switch", "early layer")
+def case_gradients_that_stay_unreduced_raise(how):
+    mesh, model, loader = init_device_mesh("cpu", (2,)), make_model(), wrap(mine(shards(2, 2)), 2)
+    for layer in model[::2]:
+        fully_shard(layer, mesh=mesh)
+    with pytest.raises(AccumulationError, match="set_requires_gradient_sync.*sync_every_batch"):
+        for batch in loader:
+            with accumulate(model, loader, sync_every_batch=False) as micro:
+                if how == "own switch":
+                    model[0].set_requires_gradient_sync(False)
+                used = model[0] if how == "early layer" and micro.sync_gradients else model
+                micro.backward(used(batch[0]).mean())
+
+
+def case_all_ranks_see_a_hand_step_though_a_shard_is_empty():
+    model, loader = sharded(), wrap(mine(shards(4, 4)), 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=True)
+    for place, batch in enumerate(loader, 1):
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch))
+            if micro.sync_gradients:
+                optimizer.step()
+            assert loader.state_dict()["global_step"] == place // 2
+
+
+@over(False, True)
+def case_torchs_get_state_dict_in_mid_window(gated):
+    hands, model = shards(4, 4), sharded()
+    loader = wrap(mine(hands), 2)
+    optimizer = loader.gate(sgd(model)) if gated else sgd(model)
+    for batch in loader:
+        train_on(model, loader, batch, optimizer, sync_every_batch=False)
+        get_state_dict(model, optimizer)
+    assert_same(model, big_batch(windows_of(hands, 2)))
