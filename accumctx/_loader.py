@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 
 from . import _checkpoint, _gate, _order
 from ._errors import integer
-from ._passes import Pass, PlannedPass
+from ._passes import Pass
+from ._planned import PlannedPass
 from ._ranks import Occasion, Ranks, world
 from ._resumable import PlannedSource, source_for
 from ._run import Run

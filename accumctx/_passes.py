@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import threading
-import zlib
 from collections.abc import Generator, Iterator
 from typing import Any, get_args
 
@@ -12,7 +11,6 @@ from ._errors import AccumulationError
 from ._position import Bookmark, Mark, Slot
 from ._ranks import Occasion, Ranks, world
 from ._reader import END, Reader
-from ._resumable import PlannedSource
 from ._schedule import Schedule, Tail
 from ._sources import Source
 from ._weights import arrays_in
@@ -294,54 +292,6 @@ class Pass:
             return self.carried
         count = slot.index + (slot.entered or self.reached_its_end()) - self.start.position
         return [*self.carried, (self.start, count)] if count > 0 else self.carried
-
-
-class PlannedPass(Pass):
-    """A pass whose windows, filler and end a WindowSampler has planned."""
-
-    _source: PlannedSource
-
-    def _own_batches(self, reader: Reader, index: int) -> Iterator[Any]:
-        if self.training:  # since a replayed batch
-            self._advance_sampler()
-        windows = self._source.sampler._windows
-        while (batch := reader.take()) is not END:
-            planned = reader.note
-            slot = Slot(index, planned.micro_step, planned.steps, self.global_step)
-            slot.last = slot.closing and planned.window + 1 == windows
-            if slot.closing:
-                slot.order = reader.snapshot()
-            yield self._present(slot, batch, reader)
-            index += 1
-            if slot.closing:
-                self._next_window()
-
-    def _present(self, slot: Slot, batch: Any, reader: Reader) -> Any:
-        slot.filler = batch is END or reader.note.filler
-        return super()._present(slot, batch, reader)
-
-    def _place(self, slot: Slot) -> None:
-        pass
-
-    def sampler_epoch(self) -> int:
-        order = self.start.order if self.start and self.start.begun else None
-        return int(order["epoch"]) if order else self._source.sampler._epoch
-
-    def begin_training(self, global_step: int) -> None:
-        super().begin_training(global_step)
-        if self.slot is None or self.slot.index >= 0:  # a replay has yet to open its own epoch
-            self._advance_sampler()
-
-    def _advance_sampler(self) -> None:
-        sampler = self._source.sampler
-        if sampler._epoch == self.sampler_epoch():
-            sampler._epoch += 1
-
-    def _sampler_row(self) -> list[int]:
-        sampler = self._source.sampler
-        settings = self.identity, sampler._batch_size, sampler._max_tokens, self.sampler_epoch()
-        checksum = zlib.crc32(repr(settings).encode())
-        return [checksum, sampler._rank, sampler._world_size]
 
 
 def _copied(batch: Any) -> Any:
