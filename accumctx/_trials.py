@@ -6,6 +6,7 @@ import copy
 import random
 import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -139,18 +140,17 @@ class Trial:
                 if self.pin_randomness:
                     _seed(self.seed, devices)
                     reset_buffers()
-                with ExitStack() as modes:
-                    if self.pin_randomness or observe:
-                        modes.enter_context(observer)
-                    batch = self.collate_fn(list(samples))
-                    if self.double_inputs:
-                        batch = _private.map_tensors(_doubled, batch)
-                    loss, weight = _unpack(self.loss_fn(self.model, batch), len(samples))
+                batch = self.collate_fn(list(samples))
+                if self.double_inputs:
+                    batch = _private.map_tensors(_doubled, batch)
+                loss, weight = _unpack(self.loss_fn(self.model, batch), len(samples))
                 borrow(leaves_of(loss))  # the loss may have parameters of its own
                 return loss, weight
 
             borrow(self.model.parameters())
             _seed(self.seed, devices)
+            if self.pin_randomness or observe:  # in backward too, where checkpoints draw again
+                undo.enter_context(observer)
             yield compute, observer
 
 
@@ -203,22 +203,30 @@ def _freeze_norms(model: nn.Module, undo: ExitStack) -> None:
 
 
 def _keep_values(model: nn.Module, undo: ExitStack) -> Callable[[], None]:
-    """Restore what a forward may change when `undo` closes: buffers, weights that it
-    renormalises, and plain attributes, such as the mode or the length of a cached table."""
-    attributes = [(module, module.training, dict(vars(module))) for module in model.modules()]
+    """Restore what a forward may change when `undo` closes: parameters, buffers, and attributes
+    such as the mode or the length of a cached table."""
+    modes = [(module, module.training) for module in model.modules()]
+    # A module registers its buffers and layers in dicts among its attributes.
+    registries = [
+        (registry, registry.copy())
+        for module in model.modules()
+        for registry in (vars(module), *vars(module).values())
+        if type(registry) in (dict, OrderedDict, set)
+    ]
     slots = [
         (module, name, tensor, tensor.detach().clone())
         for module in model.modules()
         for name, tensor in (
             *module.named_buffers(recurse=False),
-            *(module.named_parameters(recurse=False) if getattr(module, "max_norm", None) else ()),
+            *module.named_parameters(recurse=False),
         )
     ]
 
     def reset() -> None:
-        for module, training, saved in attributes:
-            vars(module).clear()
-            vars(module).update(saved)
+        for registry, saved in registries:
+            registry.clear()
+            registry.update(saved)
+        for module, training in modes:
             module.training = training  # a scripted module keeps it elsewhere
         for module, name, tensor, values in slots:
             setattr(module, name, tensor)

@@ -8,7 +8,6 @@ import weakref
 from ._errors import AccumulationError
 from ._passes import Pass
 from ._position import Slot
-from ._track import Track
 
 
 class Visitors:
@@ -33,8 +32,8 @@ class Visitors:
         mine = (visitor for visitor in visitors if visitor.thread == thread)
         return next(mine, visitors[0] if any_thread and visitors else None)
 
-    def choose(self, training: Pass | None, track: Track) -> Pass | None:
-        """The pass whose current batch this model's block is about."""
+    def choose(self, training: Pass | None, last_block: Slot | None) -> Pass | None:
+        """The pass whose current batch a model's block is about, given where its last one was."""
         if training is not None and not training.live:
             training = None
         if not self._yielded:
@@ -45,8 +44,7 @@ class Visitors:
         if self._yielded.get(visitor) is not training.slot:
             return training
         # Either the visitor is a peek that is being kept, or `training` was left but is kept.
-        is_new = track.pass_ is None and visitor in self.eligible
-        if track.slot is training.slot or (is_new and training.slot and training.slot.entered):
+        if last_block is training.slot:
             return visitor
         self.eligible.discard(visitor)
         return training

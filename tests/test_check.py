@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from accumctx import check
 
@@ -272,3 +273,43 @@ def test_a_table_that_grows_on_demand_is_put_back_with_its_length(in_place):
     model = nn.Sequential(Table(), make_model())
     assert check(model, sample_loss, DATA, 4).ok
     assert (model[0].length, model[0].table.tolist()) == (2, [[1], [1]])
+
+
+@pytest.mark.parametrize("registered", [False, True])
+def test_a_cache_that_the_first_forward_builds(registered):
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.ready = False
+            if registered:
+                self.register_buffer("table", None)
+
+        def forward(self, x):
+            if getattr(self, "table", None) is None:
+                self.table, self.ready = nn.Buffer(torch.ones(1)), True
+            assert self.ready
+            return x * self.table
+
+    model = nn.Sequential(Cached(), make_model())
+    assert check(model, sample_loss, DATA, 4).ok
+    assert not list(model.buffers())
+
+
+def test_parameters_that_the_forward_updates_are_put_back():
+    def drifting(model, batch):  # as a codebook's moving average does
+        model[0].bias.data.add_(batch[0].mean())
+        return sample_loss(model, batch)
+
+    check(model := make_model(), drifting, DATA, 4)
+    assert torch.equal(flat(model), flat(make_model()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_inside_an_activation_checkpoint_hides_no_other_cause(reentrant):
+    class Recomputed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[1], self[0](x), use_reentrant=reentrant)
+
+    first, _, last = make_model()
+    report = check(Recomputed(first, nn.Sequential(nn.Dropout(0.3), last)), token_loss, DATA, 4)
+    assert report.causes == ["randomness", "weight"]
