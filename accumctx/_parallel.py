@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import sys
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,15 @@ def local(tensor: Any) -> Tensor:
 def whole(tensor: Any) -> Tensor:
     full: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
     return full
+
+
+def share_overflow(flags: list[Tensor], grads: list[Any]) -> None:
+    """Make a scaler's flags the same on all ranks. torch goes by the first gradient's layout."""
+    layouts = {(grad.device_mesh, grad.placements): None for grad in grads if is_dtensor(grad)}
+    if len(layouts) > 1:
+        for mesh in dict.fromkeys(mesh for mesh, _ in layouts):
+            for group, flag in itertools.product(mesh.get_all_groups(), flags):
+                torch.distributed.all_reduce(flag, torch.distributed.ReduceOp.MAX, group)
 
 
 class Wrapper:
@@ -72,6 +82,12 @@ class Replicated(Wrapper):
         self.ddp = ddp
         self.ranks = Ranks.of_group(ddp.process_group, ddp.device)
         self.params = _private.ddp_reduced_params(ddp) or []
+        if _private.ddp_hides_dtensors(self.params):
+            raise AccumulationError(
+                "DDP round a tensor-parallel model swaps its parameters in every forward, so their "
+                "gradients can be neither followed nor clipped. Leave DDP out, and let accumctx "
+                'average them: wrap(loader, group=mesh["dp"].get_group()).'
+            )
         self.must_sync = ddp.static_graph  # it crashes if its first backward is under no_sync
         self.tolerates_unused = ddp.find_unused_parameters and not ddp.static_graph
         self.replaces_grads = ddp.gradient_as_bucket_view
@@ -162,7 +178,9 @@ class Unwrapped(Wrapper):
             self.ranks.average(used_anywhere)
             for param, share in zip(self.params, used_anywhere.tolist(), strict=True):
                 if share:
-                    grad = torch.zeros_like(param) if param.grad is None else param.grad
+                    grad: Any = torch.zeros_like(param) if param.grad is None else param.grad
+                    if is_dtensor(grad):  # partial sums on one replica would meet zeros on another
+                        grad = grad.redistribute(placements=cast(Any, param).placements)
                     param.grad = grad.to_dense() if grad.is_sparse else grad
                     self.ranks.average(local(param.grad))
         return closing

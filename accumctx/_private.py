@@ -120,7 +120,7 @@ def argument_names(op: Any) -> list[str]:
 
 def note_optimizer_stepped(scheduler: Any) -> None:
     """Spare a scheduler torch's warning that it runs first, after a resume or behind a gate."""
-    if hasattr(scheduler, "optimizer"):
+    if getattr(scheduler, "optimizer", None) is not None:
         scheduler.optimizer._opt_called = True
 
 
@@ -196,6 +196,11 @@ def ddp_reduced_params(ddp: Any) -> list[Tensor] | None:
         trainable = [param for param in ddp._module_parameters if param.requires_grad]
         return trainable if len(trainable) <= len(ddp_activity(ddp)) else None
     return [param for bucket in buckets for param in bucket.parameters()]
+
+
+def ddp_hides_dtensors(params: list[Tensor]) -> bool:
+    """Whether these are the local parts into which DDP turns a tensor-parallel model's."""
+    return any(hasattr(param, "_st_info") for param in params)
 
 
 def ddp_activity(ddp: Any) -> Sequence[int]:

@@ -17,7 +17,7 @@ from . import _private
 from ._errors import AccumulationError
 from ._guards import blocks, steps
 from ._model import params_of
-from ._parallel import whole
+from ._parallel import share_overflow, whole
 from ._position import Slot
 from ._run import Run
 from ._track import Track
@@ -109,6 +109,7 @@ def _unscale(run: Run, tracks: list[Track], optimizer: Optimizer) -> list[Tensor
                 rescale([p.grad for p in mine if p.grad is not None], scale / track.window.scale)
         scaler.unscale_(optimizer)
     flags = _private.scaler_verdicts(scaler, optimizer)
+    share_overflow(flags, [param.grad for param in params])
     for track in tracks:
         track.window.overflow[id(optimizer)] = flags
     return flags

@@ -33,7 +33,8 @@ def test_sharded(case):
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(c, marks=[needs_fsdp] * ("fsdp" in c)) for c in cases_of(four)]
+    "case",
+    [pytest.param(c, marks=[needs_fsdp] * ("fsdp" in c or "tensor" in c)) for c in cases_of(four)],
 )
 def test_four_ranks(case):
     assert_passes(four, case, 4)
