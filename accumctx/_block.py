@@ -12,10 +12,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from . import _entry, _gate, _update
+from ._arguments import as_inputs, as_loss
 from ._errors import AccumulationError, integer
 from ._guards import advice, blocks
 from ._loader import AccumulationLoader
-from ._model import Model
 from ._update import Update
 from ._weights import as_weight
 from ._window import Options
@@ -156,10 +156,10 @@ class MicroBatch:
                 "window. Move it inside `with accumulate(...)`."
             )
         if not (isinstance(loss, Tensor) and loss.requires_grad and not loss.dim()):
-            loss = _as_loss(loss, weight, track.model)
+            loss = as_loss(loss, weight, track.model)
         if reduction != "mean" and reduction != "sum":
             raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}.")
-        leaves = () if inputs is None else _as_inputs(inputs)
+        leaves = () if inputs is None else as_inputs(inputs)
         given, first = weight is not None, self._weight is None
         amount = self._weigh(weight, reduction)
         if self._weight is not None:
@@ -317,34 +317,3 @@ class MicroBatch:
 
 def _frozen(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(list(value) if isinstance(value, list) else value for value in arguments)
-
-
-def _as_loss(loss: Any, weight: SupportsFloat | None, model: Model) -> Tensor:
-    if not isinstance(loss, Tensor):
-        raise TypeError(f"loss must be a tensor, got {loss!r}. Pass it without .item().")
-    if loss.numel() != 1:
-        raise ValueError(f"loss must be a scalar, got shape {tuple(loss.shape)}. Take its mean.")
-    if loss.requires_grad:
-        return loss.reshape(())
-    skipped = weight is not None and not as_weight(weight)
-    if skipped and model.params and not model.wrappers:
-        return torch.zeros((), device=model.params[0].device)  # a scaler settles on this device
-    raise ValueError(
-        f"loss must require grad, got the detached {loss!r}. Compute it outside no_grad(), "
-        "without .detach(), from parameters that are not frozen."
-        + " Under DDP or FSDP weight=0 needs that too, as the ranks meet in its backward."
-        * skipped
-    )
-
-
-def _as_inputs(inputs: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:
-    leaves = [inputs] if isinstance(inputs, Tensor) else list(inputs)
-    if not all(isinstance(leaf, Tensor) for leaf in leaves):
-        raise TypeError(f"inputs must be tensors, such as model.parameters(), got {inputs!r}.")
-    leaves = [leaf for leaf in leaves if leaf.requires_grad]
-    if not leaves:
-        raise ValueError(
-            f"inputs holds no tensor that requires grad, got {inputs!r}. A generator can be used "
-            "only once: pass list(model.parameters())."
-        )
-    return tuple(leaves)

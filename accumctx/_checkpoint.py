@@ -61,9 +61,7 @@ def _bookmark(run: Run) -> Bookmark:
     assert slot is not None
     closed = [track for track in run.tracks.values() if track.window.closed_on is slot]
     stepped = any(track.stepped() for track in closed)
-    step_to_come = slot.interrupted or any(
-        track.managed and track.window.weight and not track.window.void for track in closed
-    )
+    step_to_come = slot.interrupted or any(track.expects_step() for track in closed)
     if stepped or (slot.finished and not step_to_come):
         return Bookmark(slot.global_step + 1, pass_.epoch, pass_.mark_after(slot))
     return Bookmark(

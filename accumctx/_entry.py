@@ -25,7 +25,7 @@ Statistics = tuple[list[Tensor], list[Tensor]] | None
 
 def enter(run: Run, source: Source, model: Any, options: Options) -> tuple[Track, Pass, Slot]:
     track = run.tracks.get(id(model)) or run.track(model, options)
-    pass_ = run.visitors.choose(run.training, track) or _behind_a_prefetcher(run)
+    pass_ = run.visitors.choose(run.training, track.slot) or _behind_a_prefetcher(run)
     if not pass_.training:
         run.train_on(pass_)
         advice.on_training_pass(run, pass_, source.loader)
@@ -81,6 +81,7 @@ def _check_sampler_is_local(run: Run, source: Source, track: Track) -> None:
 def _start_window(run: Run, track: Track, slot: Slot, options: Options) -> None:
     previous, watch, model = track.window, track.watch, track.model
     watch.release()
+    track.stepped_by_hand = track.stepped_by_hand or bool(track.probe.written())
     track.probe.reset()
     model.refresh()
     blocks.start_from_zero(run, track, slot)

@@ -11,7 +11,7 @@ from ._model import Model
 from ._parallel import local
 
 _SMALL = 1 << 16  # weights that are cheap to copy once a window
-_ROUNDING = 16  # in units of a dtype's epsilon: what swapping an average in and out may leave
+_ROUNDING = 4  # in units of a dtype's epsilon: what swapping an average in and out may leave
 
 
 class Probe:
@@ -75,8 +75,8 @@ class Probe:
         if torch.equal(now, values):
             return False
         slack = 0.0
-        if beyond_rounding:  # in a half dtype, a real step is as small as rounding
-            epsilon = torch.finfo(torch.promote_types(values.dtype, torch.float32)).eps
+        if beyond_rounding:
+            epsilon = torch.finfo(values.dtype).eps
             slack = _ROUNDING * epsilon * float(values.abs().nan_to_num(0, 0).max())
         return not torch.allclose(now, values, 0, slack, equal_nan=True)
 

@@ -31,6 +31,7 @@ class Track:
         self.left_at: Slot | None = None  # that slot, when its window last missed its end
         self.inside = False  # that block is running
         self.managed = False  # micro.step or a gated optimizer steps it
+        self.stepped_by_hand = False  # an earlier window was seen to be
         self.leaves_seen: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.checked: Any = None  # the last arguments of micro.step, and what they came to
 
@@ -39,6 +40,12 @@ class Track:
         if self.window.stepped or self.managed:
             return bool(self.window.stepped)
         return bool(self.probe.written()) or self.probe.moved()
+
+    def expects_step(self) -> bool:
+        """Whether the loop is known to step on windows such as this closed one."""
+        if self.window.void or not self.window.weight:
+            return False
+        return self.managed or (self.stepped_by_hand and bool(self.model.grads()))
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
         return any(id(param) in self.model.held for param in params_of([optimizer]))

@@ -46,6 +46,7 @@ def test_setting_up(call, error, message):
         (lambda m, loss, o: m.backward(loss, "2"), TypeError, "weight .* got '2'"),
         (lambda m, loss, o: m.backward(loss.expand(2)), ValueError, r"loss .* shape \(2,\)"),
         (lambda m, loss, o: m.backward(loss.detach()), ValueError, "loss .* detached tensor"),
+        (lambda m, loss, o: m.backward(loss, inputs=o), TypeError, "inputs must be tensors"),
         (lambda m, loss, o: m.backward(1.5), TypeError, "loss .* got 1.5"),
         (lambda m, loss, o: m.backward(loss, reduction="none"), ValueError, "reduction .*'none'"),
         (lambda m, loss, o: m.backward(loss, inputs=[]), ValueError, r"inputs .* got \[\]"),

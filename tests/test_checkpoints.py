@@ -392,3 +392,15 @@ def test_random_augmentation_goes_on_from_the_restored_rng(kind):
     wanted = consume(build())
     torch.manual_seed(0)
     assert consume(resumed(build(), state_after(build(), 3))) == wanted[3:]
+
+
+def test_a_save_before_a_hand_step_that_follows_the_block():
+    model, loader, saved = make_model(), wrap(make_batches(3)), []
+    optimizer = sgd(model)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch))
+        before = loader.state_dict()
+        optimizer.step()
+        saved.append((before["global_step"], loader.state_dict()["global_step"]))
+    assert saved[1:] == [(1, 2), (2, 3)]  # in the first window no step has been seen yet

@@ -150,3 +150,17 @@ def test_a_new_loader_may_follow_one_whose_iterator_is_kept():
     for batch in second:
         train_on(model, second, batch, optimizer)
     assert_same(model, big_batch(chunked(BATCHES, 4)))
+
+
+def test_bf16_weights_that_are_renormalised_on_each_batch_have_not_been_stepped():
+    torch.manual_seed(0)
+    model, loader = torch.nn.Linear(16, 64).bfloat16(), wrap(torch.randn(32, 2, 16).bfloat16(), 4)
+    optimizer = sgd(model)
+    for batch in loader:
+        with torch.no_grad():
+            model.weight.copy_(torch.nn.functional.normalize(model.weight))
+        with accumulate(model, loader) as micro:
+            micro.backward(model(batch).square().mean())
+        if micro.sync_gradients:
+            optimizer.step()
+    assert loader.state.global_step == 8

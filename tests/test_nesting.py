@@ -250,10 +250,12 @@ def test_using_a_stepped_model_without_its_graph_warns_too():
                 d.backward(gan.d_loss(batch))
 
 
-def test_a_fresh_model_starts_a_fresh_pass_though_an_iterator_is_kept():
+def test_a_kept_peek_before_a_second_models_first_block_is_no_new_pass():
     batches = make_batches(4)
-    model, loader = make_model(), wrap(batches, 2)
-    for batch in itertools.islice(kept := iter(loader), 2):
-        train_on(model, loader, batch, sgd(model))
-    assert_same(train(loader), big_batch(chunked(batches, 2)))
-    kept.close()
+    models, loader, kept = (make_model(), make_model()), wrap(batches, 2), []
+    optimizers = [sgd(model) for model in models]
+    for batch in loader:
+        for model, optimizer in zip(models, optimizers, strict=True):
+            train_on(model, loader, batch, optimizer)
+            kept.append(kept_peek(loader))
+    assert_same(models[1], big_batch(chunked(batches, 2)))

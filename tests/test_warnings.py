@@ -94,3 +94,8 @@ def test_a_model_that_is_given_up_in_mid_window_is_mentioned_once():
     for batch in itertools.islice(loader, 3):
         train_on(model, loader, batch, sgd(model))
     assert warnings_of(lambda: train(loader, 2), "joins the next full window") == 1
+
+
+def test_models_that_take_turns_by_epoch_warn_once_each():
+    models, loader = [normed(), normed()], wrap(BATCHES, 4)
+    assert warnings_of(lambda: [train(loader, model=m) for m in models * 3], "BatchNorm") == 2

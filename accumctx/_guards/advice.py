@@ -44,8 +44,9 @@ def listed(names: list[str]) -> str:
 
 
 def on_window_start(run: Run, track: Track, slot: Slot) -> None:
-    model, topic = track.model, f"batch norm {track.window.serial}"
-    if model.norms and topic not in run.warned and (model.ranks or not slot.closing):
+    model = track.model
+    topic = f"batch norm {id(model.norms[0])}" if model.norms else None
+    if topic and topic not in run.warned and (model.ranks or not slot.closing):
         found = [batch_norms(root, across_ranks_only=slot.closing) for root in model.roots]
         if names := [name for names in found for name in names]:
             _once(
