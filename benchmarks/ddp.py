@@ -12,6 +12,8 @@ from . import processes
 from .overhead import STEPS, LargerBatches, Tiny, Transformer, with_accumctx
 from .timing import ratio, table, take_turns
 
+WINDOWS = 5  # in a pass, which costs one more collective
+
 
 class TransformerBySample(Transformer):
     name, tokens = "small transformer, equal batches, clipping", False
@@ -48,9 +50,9 @@ def on_each_rank():
     loops = {"by hand": by_hand, "by hand again": by_hand, "accumctx": with_accumctx}
     rows = []
     for problem in (Transformer(), TransformerBySample(), LargerBatches(), Tiny()):
-        problem.batches = problem.batches[:STEPS]
+        problem.batches = problem.batches[:STEPS] * WINDOWS
         problem.model = lambda plain=problem.model: DistributedDataParallel(plain())
-        seconds = take_turns({n: loop(problem) for n, loop in loops.items()}, 60, dist.barrier)
+        seconds = take_turns({n: loop(problem) for n, loop in loops.items()}, 45, dist.barrier)
         base = seconds.pop("by hand")
         each = f"{statistics.median(base) / len(problem.batches) * 1e6:,.0f} µs"
         rows.append([problem.name, each, *(ratio(times, base) for times in seconds.values())])
@@ -59,7 +61,7 @@ def on_each_rank():
 
 
 def main(peers):
-    table(*processes.run(__name__, ranks=2))
+    table(*processes.run(__name__, ranks=2, timeout=1800))
 
 
 if __name__ == "__main__":
