@@ -19,15 +19,12 @@ def as_loss(loss: Any, weight: SupportsFloat | None, model: Model) -> Tensor:
         raise ValueError(f"loss must be a scalar, got shape {tuple(loss.shape)}. Take its mean.")
     if loss.requires_grad:
         return loss.reshape(())
-    skipped = weight is not None and not as_weight(weight)
-    if skipped and model.params and not model.wrappers:
-        return torch.zeros((), device=model.params[0].device)  # a scaler settles on this device
-    raise ValueError(
-        f"loss must require grad, got the detached {loss!r}. Compute it outside no_grad(), "
-        "without .detach(), from parameters that are not frozen."
-        + " Under DDP or FSDP weight=0 needs that too, as the ranks meet in its backward."
-        * skipped
-    )
+    remedy = "Compute it outside no_grad(), without .detach(), from parameters that are not frozen."
+    if weight is not None and not as_weight(weight):
+        if model.params and not model.wrappers:
+            return torch.zeros((), device=model.params[0].device)  # a scaler settles on this device
+        remedy += " Under DDP or FSDP weight=0 needs that too, as the ranks meet in its backward."
+    raise ValueError(f"loss must require grad, got the detached {loss!r}. {remedy}")
 
 
 def as_inputs(inputs: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:

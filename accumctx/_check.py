@@ -193,8 +193,9 @@ def _explain_nonfinite(gradient: Tensor) -> tuple[dict[str, str], str]:
 def _more_precise(trial: Trial) -> tuple[Trial, float]:
     with suppress(RuntimeError, TypeError):  # the loss fixes a dtype, or the model cannot be copied
         wide = replace(trial, model=in_float64(trial.model), double_inputs=True)
-        if wide.whole()[0].any():  # else loss_fn ignores the model that it is given
-            return wide, _error(wide)
+        gradient = wide.whole()[0]
+        if gradient.any():  # else loss_fn ignores the model that it is given
+            return wide, _distance(wide.split(), gradient)
     summed = replace(trial, sum_dtype=torch.float32)
     return summed, _error(summed)
 

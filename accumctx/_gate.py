@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from . import _private, _update
 from ._errors import AccumulationError
 from ._guards import advice, steps
-from ._model import params_of
+from ._model import params_by_id
 from ._run import Run
 from ._update import Update
 
@@ -100,7 +100,7 @@ class GatedOptimizer(_Gate, Optimizer):
     def _step_outside_blocks(self) -> None:
         run, inner = self._run, self._inner
         slot = run.training.slot if run.training is not None else None
-        params = {id(param): param for param in params_of([inner])}
+        params = params_by_id([inner])
         if slot is not None and slot.entered and slot.closing:  # just after its loop
             if _update.step(run, slot, self._update) is not None:
                 return

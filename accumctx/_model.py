@@ -198,6 +198,10 @@ def params_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     return [p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]]
 
 
+def params_by_id(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
+    return {id(param): param for param in params_of(optimizers)}
+
+
 def describe(param: Tensor) -> str:
     return f"a parameter of shape {tuple(param.shape)}"
 

@@ -214,17 +214,17 @@ class Run:
 
     def _leave_unfinished(self, seen: str, remedy: str, *, elsewhere: bool = False) -> bool:
         """Deal with windows that missed their end. Returns whether any is kept."""
-        kept = news = elsewhere
         for track in self.tracks.values():
-            window = track.window
-            if window.open and (window.void or track.wiped()):
-                window.discard()
-            if window.open:  # a model that the loop has given up on is mentioned once
-                kept, news = True, news or track.left_at is not track.slot
-                track.left_at = track.slot
-        if news or (kept and all(track.window.open for track in self.tracks.values())):
+            if track.window.open and (track.window.void or track.wiped()):
+                track.window.discard()
+        kept = [track for track in self.tracks.values() if track.window.open]
+        # Models that the loop has given up on, while it trains others, are mentioned once.
+        given_up = len(kept) < len(self.tracks) and all(t.left_at is t.slot for t in kept)
+        for track in kept:
+            track.left_at = track.slot
+        if elsewhere or (kept and not given_up):
             warn(seen + _JOINS + remedy)
-        return kept
+        return elsewhere or bool(kept)
 
     def follow(self, optimizer: Any) -> int:
         """A place in `owed` for a scheduler that is to move when `optimizer` has."""

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from . import _private
 from ._errors import AccumulationError
 from ._guards import blocks, steps
-from ._model import params_of
+from ._model import params_by_id, params_of
 from ._parallel import share_overflow, whole
 from ._position import Slot
 from ._run import Run
@@ -76,7 +76,7 @@ def close_without_backward(run: Run, track: Track, slot: Slot) -> None:
 
 def unscale(run: Run, slot: Slot, optimizers: Sequence[Optimizer]) -> None:
     for optimizer in optimizers:
-        params = {id(param): param for param in params_of([optimizer])}
+        params = params_by_id([optimizer])
         if not any(t.window.open and params.keys() & t.model.held for t in run.tracks.values()):
             _unscale(run, steps.tracks_to_step(run, slot, params), optimizer)
 
@@ -117,7 +117,7 @@ def _unscale(run: Run, tracks: list[Track], optimizer: Optimizer) -> list[Tensor
 
 def step(run: Run, slot: Slot, update: Update) -> bool | None:
     """Update from the windows that `slot` closed. None if the optimizers hold none of them."""
-    params = {id(param): param for param in params_of(update.optimizers)}
+    params = params_by_id(update.optimizers)
     tracks = steps.tracks_to_step(run, slot, params)
     if not tracks:
         return None
@@ -126,7 +126,7 @@ def step(run: Run, slot: Slot, update: Update) -> bool | None:
     if not optimizers:
         return False
     if len(optimizers) < len(update.optimizers):
-        params = {id(param): param for param in params_of(optimizers)}
+        params = params_by_id(optimizers)
     for track in tracks:
         track.managed = True
         steps.check_not_wiped(track)

@@ -46,20 +46,20 @@ def case_fsdp_hybrid(every_batch):
     assert_exact(model, wrap(mine(HANDS), 3), HANDS, 3, sync_every_batch=every_batch)
 
 
-@over(*itertools.product([True], [False, True]), (False, True))
-def case_fsdp_or_not_with_tensor_parallel(shard, name_group):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    model, group = tensor_parallel(mesh["tp"]), mesh["dp"].get_group() if name_group else None
-    loader = wrap(HANDS[mesh["dp"].get_local_rank()], 2, group=group)
-    assert_exact(sharded(mesh["dp"], model) if shard else model, loader, HANDS[:2], 2)
-
-
 def two_by_two():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     return mesh, HANDS[mesh["dp"].get_local_rank()]
 
 
-def normed():
+@over(*itertools.product([True], [False, True]), (False, True))
+def case_fsdp_or_not_with_tensor_parallel(shard, name_group):
+    mesh, batches = two_by_two()
+    model, group = tensor_parallel(mesh["tp"]), mesh["dp"].get_group() if name_group else None
+    loader = wrap(batches, 2, group=group)
+    assert_exact(sharded(mesh["dp"], model) if shard else model, loader, HANDS[:2], 2)
+
+
+def layer_normed():
     return nn.Sequential(nn.LayerNorm(3).double(), *make_model())
 
 
@@ -70,16 +70,16 @@ def case_tensor_parallel_partial_gradients_meet_a_window_of_filler():
         "1": ColwiseParallel(input_layouts=Shard(1)),
         "3": RowwiseParallel(),
     }
-    model, half = parallelize_module(normed(), mesh["tp"], plan), mesh["tp"].get_local_rank()
+    model, half = parallelize_module(layer_normed(), mesh["tp"], plan), mesh["tp"].get_local_rank()
     batches = [(x.chunk(2, 1)[half], y) for x, y, _ in batches]
     train(wrap(batches, 2, group=mesh["dp"].get_group()), model=model)
-    assert_same(model, big_batch(windows_of(HANDS[:2], 2), model=normed()))
+    assert_same(model, big_batch(windows_of(HANDS[:2], 2), model=layer_normed()))
 
 
 def case_an_overflow_in_one_tensor_parallel_shard_skips_on_all():
     mesh, batches = two_by_two()
     model = parallelize_module(
-        normed(), mesh["tp"], {"1": ColwiseParallel(), "3": RowwiseParallel()}
+        layer_normed(), mesh["tp"], {"1": ColwiseParallel(), "3": RowwiseParallel()}
     )
     model, loader = fully_shard(model, mesh=mesh["dp"]), wrap(batches[:1])
     scaler = torch.amp.GradScaler("cpu", 8.0)
