@@ -18,7 +18,7 @@ bench: .venv-bench/ready
 
 # Downloads distilbert/distilgpt2.
 finetune: .venv-examples/ready
-	.venv-examples/bin/pytest -q -m download tests/test_examples.py
+	.venv-examples/bin/pytest -q -m download tests/project/test_examples.py
 
 picture: .venv-examples/ready
 	.venv-examples/bin/python -m benchmarks.picture docs/curves.png

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.oracle")
+pytest.register_assert_rewrite("tests.support")
 
 
 @pytest.fixture(autouse=True)

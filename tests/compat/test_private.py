@@ -1,0 +1,110 @@
+"""Fails when a private torch API changes. DDP's and FSDP's are in tests/distributed."""
+
+import warnings
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from accumctx import _private
+from tests.support.oracle import decay, make_model, sgd
+
+
+def test_survey_is_modules_and_parameters():
+    shared = nn.Linear(2, 2, bias=False)
+    model = nn.Sequential(make_model(), shared, nn.Sequential(shared))
+    model.register_module("empty", None)
+    modules, params = _private.survey([model, shared])
+    assert modules == list(model.modules())
+    assert list(params) == list(map(id, model.parameters()))
+
+
+def test_stamps_see_writes_and_replacements():
+    params = [torch.ones(1, requires_grad=True) for _ in range(4)]
+    sum(params[:3]).backward()
+    stamps, version = _private.stamp(params), _private.version(params[0])
+    assert not _private.outdated(stamps)
+    (params[1] + params[3]).backward()
+    params[2].grad = params[2].grad.clone()
+    assert [id(entry[0]) for entry in _private.outdated(stamps)] == list(map(id, params[1:]))
+    params[0].detach().add_(1)
+    assert _private.version(params[0]) > version
+
+
+def test_backward_takes_a_seed_inputs_and_a_kept_graph():
+    a, b = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    loss = (a * b).sum()
+    _private.backward(loss, torch.tensor(3.0), True, (a,))
+    with torch.device("cpu"):  # a torch function mode
+        _private.backward(loss, torch.tensor(2.0), False, ())
+    assert (a.grad.tolist(), b.grad.tolist()) == ([5, 5], [2, 2])
+
+
+def test_multiply_does_not_round_its_factor():
+    values = torch.randn(100_000).bfloat16()
+    _private.multiply([scaled := values.clone()], 1.003)
+    assert abs((scaled.double() / values.double()).nanmean() - 1.003) < 2e-4
+
+
+def test_norm_classes():
+    assert all(issubclass(kind, _private.BatchNorm) for kind in (nn.SyncBatchNorm, nn.BatchNorm3d))
+    assert issubclass(nn.InstanceNorm1d, _private.RunningNorm)
+    assert not issubclass(nn.InstanceNorm1d, _private.BatchNorm)
+
+
+def test_operator_helpers():
+    assert _private.argument_names(torch.ops.aten.native_dropout.default) == ["input", "p", "train"]
+    assert _private.map_tensors(len, {"x": [torch.ones(3), "a"]}) == {"x": [3, "a"]}
+
+
+def test_a_scheduler_told_of_a_step_does_not_warn():
+    schedulers = decay(sgd(make_model())), decay(sgd(make_model()))
+    _private.note_optimizer_stepped(schedulers[0])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for count, scheduler in enumerate(schedulers):
+            scheduler.step()
+            assert len(caught) == count
+
+
+def test_scaler_verdicts():
+    model, scaler = make_model(), torch.amp.GradScaler("cpu")
+    finite, infinite = sgd(model[0]), sgd(model[2])
+    scaler.scale(model[0].bias.sum() + model[2].bias.sum() * torch.inf).backward()
+    assert not _private.scaler_verdicts(scaler)
+    scaler.unscale_(finite), scaler.unscale_(infinite)
+    assert [_private.scaler_verdicts(scaler, o) for o in (finite, infinite, None)] == [
+        [0],
+        [1],
+        [0, 1],
+    ]
+    scaler.update()
+    assert not _private.scaler_verdicts(scaler)
+
+
+def test_dataloader_internals():
+    loader = DataLoader(range(3), collate_fn=list, num_workers=1, persistent_workers=True)
+    assert list(_private.index_sampler(loader)) == [[0], [1], [2]]
+    assert not _private.has_live_workers(loader)
+    for cold in (True, False):
+        assert list(_private.iterate_with(loader, [[2, 0]], cold=cold)) == [[2, 0]]
+        assert _private.has_live_workers(loader) and list(loader) == [[0], [1], [2]]
+    token = _private.pass_token(iterator := iter(loader))
+    assert token is _private.pass_token(iterator) and token is not _private.pass_token(iter(loader))
+    assert _private.pass_token(iter(DataLoader(range(3)))) is None
+
+
+def test_following_a_stateful_loaders_iterator():
+    loader = StatefulDataLoader(range(5))
+    next(first := iter(loader))
+    state = loader.state_dict()
+    iter(loader)
+    assert loader.state_dict() != state
+    _private.follow(loader, first)
+    assert loader.state_dict() == state
+
+
+def test_a_graph_node_tells_its_gradients_dtypes():
+    half = torch.ones(1, requires_grad=True).half()
+    assert _private.dtypes_into(half.grad_fn) == [torch.float16]

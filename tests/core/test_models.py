@@ -1,0 +1,143 @@
+"""The models that users really have, each with uneven weights so that `.grad` is rescaled."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from accumctx import AccumulationError, accumulate, wrap
+from tests.support.models import Lookup, compiled
+from tests.support.oracle import (
+    assert_same,
+    big_batch,
+    chunked,
+    joined,
+    make_batches,
+    make_model,
+    sgd,
+    token_loss,
+    train,
+    train_on,
+)
+
+BATCHES = make_batches(8)
+WINDOWS = chunked(BATCHES, 3)
+
+
+def assert_exact(model, wrapped=lambda model: model, **options):
+    wanted = big_batch(WINDOWS, token_loss, model, **options)
+    train(wrap(BATCHES, 3), model=wrapped(model), tokens=True, **options)
+    assert_same(model, wanted)
+
+
+def test_a_weight_tied_across_a_sequence_of_modules():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), make_model()).double()
+    model[1].weight = model[0].weight
+    wanted, optimizer, loader = big_batch(WINDOWS, token_loss, model), sgd(model), wrap(BATCHES, 3)
+    for batch in loader:
+        with accumulate([*model, model[0].weight], loader) as micro:
+            micro.backward(token_loss(model, batch), batch[2].sum())
+            micro.step(optimizer)
+    assert_same(model, wanted)
+
+
+def test_frozen_then_unfrozen_then_given_a_new_head():
+    def run(loader, block):
+        model = make_model()
+        model[0].requires_grad_(False)
+        optimizer = sgd(model)
+        for change in (lambda: None, lambda: model[0].requires_grad_(), None):
+            if change is None:
+                model[2] = make_model(1)[2]
+                optimizer.add_param_group({"params": model[2].parameters()})
+            else:
+                change()
+            for batch in loader:
+                block(model, loader, batch, optimizer)
+        return model
+
+    def plain(model, _, window, optimizer):
+        token_loss(model, joined(window)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    assert_same(run(wrap(BATCHES, 3), lambda *a: train_on(*a, tokens=True)), run(WINDOWS, plain))
+
+
+def test_lazy_parameters():
+    def build():
+        torch.manual_seed(3)
+        return nn.Sequential(nn.LazyLinear(1, dtype=torch.float64))
+
+    wanted = build()
+    wanted(BATCHES[0][0])
+    assert_same(
+        train(wrap(BATCHES, 3), model=build(), tokens=True), big_batch(WINDOWS, token_loss, wanted)
+    )
+
+
+def test_sparse_gradients_with_clipping():
+    wanted = big_batch(WINDOWS, token_loss, Lookup(False), clip=0.05)
+    assert_same(train(wrap(BATCHES, 3), model=Lookup(True), tokens=True, clip=0.05), wanted)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(reentrant):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            for _ in range(2):
+                x = checkpoint(self[1], self[0](x), use_reentrant=reentrant)
+            return self[2](x)
+
+    assert_exact(Checkpointed(nn.Linear(3, 3), nn.Linear(3, 3), make_model()).double())
+
+
+def test_compiled():
+    assert_exact(make_model(), compiled)
+
+
+def test_a_parameter_that_only_some_micro_batches_use():
+    model, loader = nn.ParameterList([*torch.ones(3, 1)]), wrap([(0, 1), (1, 3)], 2)
+    for used, weight in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(model[used].sum(), weight)
+    assert [p.grad if p.grad is None else p.grad.item() for p in model] == [0.25, 0.75, None]
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_parameter_left_out_of_model_is_right(by_hand):
+    model = make_model()
+    wanted, optimizer, loader = big_batch(WINDOWS, token_loss), sgd(model), wrap(BATCHES, 3)
+    for batch in loader:
+        with accumulate(model[0], loader) as micro:
+            micro.backward(token_loss(model, batch), batch[2].sum())
+            if not by_hand:
+                micro.step(optimizer)
+            elif micro.sync_gradients:
+                optimizer.step()
+    assert_same(model, wanted)
+
+
+def test_a_trained_tensor_that_model_does_not_hold_raises():
+    model, offset = make_model(), torch.zeros((), dtype=torch.float64, requires_grad=True)
+    before, loader = copy.deepcopy(model), wrap(BATCHES, 3)
+    optimizer = sgd([*model.parameters(), offset])
+    with pytest.raises(AccumulationError, match=r"accumulate\(\[model, parameter\]"):
+        for batch in loader:
+            with accumulate(model, loader) as micro:
+                micro.backward(token_loss(model, batch) + offset, batch[2].sum())
+                micro.step(optimizer)
+    assert_same(model, before)
+
+
+@pytest.mark.parametrize(
+    ("kind", "first_use"), [(torch.Tensor.requires_grad_, 0), (nn.Parameter, 2)]
+)
+def test_by_hand_a_loose_tensor_or_a_later_head_is_right(kind, first_use):
+    model, loose, loader = make_model(), kind(torch.zeros(())), wrap([1, 2, 5], 3)
+    for place, weight in enumerate(loader):
+        with accumulate(model, loader) as micro:
+            micro.backward(model[2].bias.sum() + (loose if place >= first_use else 0), weight)
+    assert loose.grad.item() == pytest.approx(sum([1, 2, 5][first_use:]) / 8)

@@ -1,0 +1,416 @@
+import copy
+import dataclasses
+import itertools
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from accumctx import AccumulationError, AccumulationWarning, WindowSampler, accumulate, wrap
+from tests.support.loaders import DATA, LOADERS, Subclassed, planned, stateful
+from tests.support.models import Dies
+from tests.support.oracle import (
+    assert_same,
+    big_batch,
+    chunked,
+    flat,
+    make_batches,
+    make_model,
+    sample_loss,
+    sgd,
+    train,
+    train_on,
+)
+from tests.support.project import ROOT
+from tests.support.resuming import Job
+
+SLOW = ["workers", "persistent", "stateful workers", "planned persistent"]
+
+
+def assert_resumes(job, keep=lambda moment: True, stride=1, resume=None):
+    saves = []
+    wanted, wanted_steps = job.run(saves=saves)
+    chosen = [checkpoint for moment, checkpoint in saves if keep(moment)][::stride]
+    assert chosen
+    for checkpoint in chosen:
+        model, steps = (resume or job).run(checkpoint)
+        assert steps == wanted_steps
+        assert resume or torch.equal(flat(model), flat(wanted))
+        assert_same(model, wanted)
+
+
+@pytest.mark.parametrize(
+    ("tail", "steps"),
+    [*itertools.product(["step", "carry", "drop"], ["3", "ramp"]), ("carry", "9")],
+)
+def test_resume_from_any_moment(tail, steps):
+    assert_resumes(Job("shuffled", tail, steps))
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_every_kind_of_loader_resumes(loader):
+    for tail in ["step"] if "planned" in loader else ["step", "carry"]:
+        assert_resumes(Job(loader, tail), stride=9 if loader in SLOW else 3)
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_with_the_rng_restored_a_resume_from_a_window_end_is_bit_exact(loader):
+    job = Job(loader, dropout=0.3)
+    assert_resumes(
+        job, lambda moment: moment in ("window end", "pass end"), 1 + (loader in SLOW) * 2
+    )
+
+
+def test_a_window_sampler_resumes_at_another_micro_batch_size():
+    assert_resumes(Job("planned"), resume=Job("planned by 5"), stride=2)
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "stateful stream", "planned"])
+def test_resume_again_and_again(loader):
+    job, saves = Job(loader, "step" if loader == "planned" else "carry"), []
+    wanted, _ = job.run(saves=saves)
+    for hop in [0, 5, 0, 2, 9, 1, 8, 1, 2, 9, 3]:
+        checkpoint, saves = saves[hop][1], []
+        assert_same(job.run(checkpoint, saves)[0], wanted)
+
+
+def test_resume_in_a_new_process(tmp_path):
+    cases, wanted = [], []
+    for job in (Job("shuffled", "carry", "ramp"), Job("python", "drop"), Job("planned")):
+        model, steps = job.run(saves=(saves := []))
+        cases += [(dataclasses.astuple(job), checkpoint) for _, checkpoint in saves]
+        wanted += [(flat(model).tolist(), steps)] * len(saves)
+    torch.save(cases, file := tmp_path / "cases.pt")
+    subprocess.run(
+        [sys.executable, "-m", "tests.support.resuming", file], cwd=ROOT, check=True, timeout=120
+    )
+    assert [(weights.tolist(), steps) for weights, steps in torch.load(file)] == wanted
+
+
+def consume(loader, count=None):
+    """Train on `count` batches and leave the loop; returns the batches."""
+    parameter, seen = torch.ones(1, requires_grad=True), []
+    for batch in itertools.islice(loader, count):
+        with accumulate([parameter], loader) as micro:
+            micro.backward(parameter.sum(), 1)
+        seen.append(batch.tolist() if isinstance(batch, torch.Tensor) else batch)
+    return seen
+
+
+def state_after(loader, count):
+    consume(loader, count)
+    return loader.state_dict()
+
+
+def resumed(loader, state):
+    loader.load_state_dict(state)
+    return loader
+
+
+def numbers(size=20, batch_size=2, steps=3, tail="step", **options):
+    return wrap(DataLoader(range(size), batch_size, **options), steps, tail=tail)
+
+
+@pytest.mark.parametrize("stop", [1, 3, 4, 9, 10])
+def test_after_a_break_the_rest_comes_in_order_with_no_rng_restored_or_disturbed(stop):
+    torch.manual_seed(1)
+    order = consume(numbers(shuffle=True))
+    torch.manual_seed(1)
+    loader = resumed(numbers(shuffle=True), state_after(numbers(shuffle=True), stop))
+    before = torch.manual_seed(2).get_state()
+    assert consume(loader) == order[stop if stop == 10 else stop - stop % 3 :]
+    assert torch.equal(before, torch.get_rng_state())
+    assert (loader.state.epoch, loader.state.global_step) == (1, 4)
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "stateful", "planned", "persistent"])
+def test_an_evaluation_leaves_a_pending_resume_alone(loader):
+    def build():
+        return wrap(LOADERS[loader](), None if loader == "planned" else 3)
+
+    state = state_after(build(), 4)
+    evaluated = resumed(build(), state)
+    next(iter(evaluated))
+    list(evaluated)
+    assert repr(evaluated.state_dict()) == repr(state)
+    assert repr(consume(evaluated)) == repr(consume(resumed(build(), state)))
+
+
+def test_a_nested_pass_does_not_move_a_stateful_loaders_place():
+    loader, parameter = wrap(stateful(range(9), 1), 2), torch.ones(1, requires_grad=True)
+    for _ in itertools.islice(loader, 4):
+        with accumulate([parameter], loader) as micro:
+            micro.backward(parameter.sum())
+        next(iter(loader))
+    rest = consume(resumed(wrap(stateful(range(9), 1), 2), loader.state_dict()))
+    assert rest == [[4], [5], [6], [7], [8]]
+
+
+@pytest.mark.parametrize("window_sampler", [False, True])
+def test_skipped_samples_are_not_loaded(window_sampler):
+    loaded = []
+
+    def build():
+        options = {"batch_size": 2, "shuffle": True}
+        if window_sampler:
+            options = {"batch_sampler": WindowSampler(20, 6, batch_size=2)}
+        inner = DataLoader(range(20), collate_fn=loaded.extend, **options)
+        return wrap(inner, None if window_sampler else 3)
+
+    state = state_after(build(), 6)
+    consume(resumed(build(), state))
+    assert sorted(loaded) == list(range(20))
+
+
+@pytest.mark.filterwarnings("ignore:The last pass was left in mid-window")
+def test_batches_left_by_a_break_are_replayed_too():
+    loader = wrap(range(7), 3)
+    consume(loader, 5)
+    again = resumed(wrap(range(7), 3), state_after(loader, 1))
+    assert consume(again) == [3, 4, *range(7)]
+    assert (again.state.global_step, again.state.epoch) == (4, 2)
+
+
+@pytest.mark.parametrize("moment", ["interrupted", "step follows the block", "stepped by hand"])
+def test_a_save_round_the_step_records_whether_the_weights_have_moved(moment):
+    model, loader = make_model(), wrap(make_batches(4), 2)
+    optimizer = sgd(model)
+    for batch in itertools.islice(loader, 2):
+        try:
+            with accumulate(model, loader) as micro:
+                micro.backward(sample_loss(model, batch))
+                if micro.sync_gradients and moment == "interrupted":
+                    raise KeyboardInterrupt
+                if micro.sync_gradients and moment == "stepped by hand":
+                    optimizer.step()
+                    state = loader.state_dict()
+        except KeyboardInterrupt:
+            pass
+        if moment != "stepped by hand":
+            state = loader.state_dict()
+        if moment == "step follows the block":
+            micro.step(optimizer)
+    assert state["global_step"] == (moment == "stepped by hand")
+    assert len(consume(resumed(wrap(make_batches(4), 2), state))) == 4 - 2 * state["global_step"]
+
+
+def test_rolling_back_in_the_same_process():
+    batches = make_batches(6)
+    model, loader = make_model(), wrap(batches, 2)
+    start, optimizer = loader.state_dict(), sgd(model)
+    with pytest.raises(AccumulationError, match=r"load_state_dict\(\), has overtaken"):
+        for batch in loader:
+            train_on(model, loader, batch, optimizer)
+            loader.load_state_dict(start)
+    assert_same(train(loader, model=model), big_batch(chunked(batches, 2)))
+
+
+def test_a_plain_stream_restores_the_counters_starts_afresh_and_warns():
+    state = state_after(wrap(iter(range(9)), 2), 5)
+    with pytest.warns(AccumulationWarning, match="StatefulDataLoader"):
+        loader = resumed(wrap(iter(range(9)), 2), state)
+    assert (loader.state.global_step, consume(loader)) == (2, list(range(9)))
+
+
+def test_an_order_that_cannot_be_repeated_warns():
+    class Unrepeatable(list):
+        def __iter__(self):
+            return iter(random.SystemRandom().sample(range(50), 50))
+
+    loader = resumed(
+        numbers(50, sampler=Unrepeatable(range(50))),
+        state_after(numbers(50, sampler=Unrepeatable(range(50))), 9),
+    )
+    with pytest.warns(AccumulationWarning, match="use a WindowSampler"):
+        consume(loader)
+
+
+def test_batches_carried_from_a_replaced_loader_are_reported_lost():
+    loader = wrap(range(3), 2, tail="carry")
+    consume(loader)
+    loader.loader = range(10, 15)
+    with pytest.warns(AccumulationWarning, match="save at a window's end"):
+        again = resumed(wrap(range(10, 15), 2, tail="carry"), loader.state_dict())
+    assert (consume(again), again.state.global_step) == ([10, 11, 12, 13, 14], 4)
+
+
+def test_between_passes_the_split_may_change():
+    loader = resumed(numbers(8, 4, 1), state_after(numbers(), None))
+    assert (len(consume(loader)), loader.state.epoch, loader.state.global_step) == (2, 2, 6)
+
+
+def without(state, *path):
+    state = target = copy.deepcopy(state)
+    for key in path[:-1]:
+        target = target[key]
+    del target[path[-1]]
+    return state
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda state: None, "not an accumctx state"),
+        (lambda state: make_model().state_dict(), "not an accumctx state.*0.weight"),
+        (lambda state: state | {"accumctx_format": 2}, "format 2.*Upgrade accumctx"),
+        (lambda state: state | {"global_step": -1}, "damaged.*global_step"),
+        (lambda state: without(state, "epoch"), "truncated.*epoch"),
+        (lambda state: without(state, "rank0"), "truncated.*rank0"),
+        (lambda state: without(state, "rank0", 0, "carried"), "truncated.*carried"),
+        (lambda state: without(state, "rank0", 0, "mark", "order", "torch"), "truncated.*part of"),
+        (lambda state: state_after(numbers(22), 4), "length 11, but this loader has 10"),
+        (lambda state: state_after(numbers(19), 4), "dataset size 19, but this loader has 20"),
+        (lambda state: state_after(numbers(steps=2), 4), "steps 2, but this loader has 3"),
+        (lambda state: state_after(numbers(tail="drop"), 4), "tail 'drop'"),
+        (lambda state: state_after(numbers(shuffle=True), 4), "sampler 'RandomSampler'"),
+        (lambda state: state_after(wrap(planned(2)), None), "loader 'WindowSampler'"),
+    ],
+)
+def test_a_bad_state_raises_and_changes_nothing(spoil, message):
+    loader = numbers()
+    good = state_after(loader, 7)
+    loader.load_state_dict(good)
+    with pytest.raises(ValueError, match=message):
+        loader.load_state_dict(spoil(good))
+    assert repr(loader.state_dict()) == repr(good)
+    assert consume(loader)[0] == [12, 13]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data": 14}, "dataset size 13"),
+        ({"window_size": 4}, "window_size 5"),
+        ({"seed": 1}, "seed 0"),
+        ({"lengths": [2] + [1] * 12}, "checksum of lengths"),
+    ],
+)
+def test_another_window_sampler_raises(change, message):
+    def build(data=13, window_size=5, lengths=None, **options):
+        lengths = lengths or [1] * data
+        return wrap(
+            WindowSampler(data, window_size, lengths=lengths, group_by_length=True, **options)
+        )
+
+    with pytest.raises(ValueError, match=message):
+        build(**change).load_state_dict(state_after(build(), 1))
+
+
+def test_the_state_is_small(tmp_path):
+    torch.save(state_after(numbers(10**6, shuffle=True), 4), file := tmp_path / "state.pt")
+    assert file.stat().st_size < 10_000
+
+
+FIXTURES = sorted((ROOT / "tests/fixtures").glob("format_*.pt"))
+
+
+def test_the_current_format_has_a_fixture():
+    assert FIXTURES[-1].stem == f"format_{wrap(DATA).state_dict()['accumctx_format']}"
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.stem)
+def test_checkpoints_of_every_format_resume(fixture):
+    """A fixture holds checkpoints from mid-window and between passes. It is never rewritten."""
+    for arguments, checkpoint in torch.load(fixture, weights_only=True):
+        job = Job(*arguments)
+        (model, steps), (wanted, wanted_steps) = job.run(checkpoint), job.run()
+        assert steps == wanted_steps
+        assert_same(model, wanted)
+
+
+@pytest.mark.parametrize("stop", [1, 2])
+def test_batches_of_a_window_that_was_wiped_are_not_replayed(stop):
+    model, loader = make_model(), wrap(make_batches(4), 3)
+    for count in (2, stop):
+        model.zero_grad()
+        for batch in itertools.islice(loader, count):
+            train_on(model, loader, batch, sgd(model))
+    assert len(consume(resumed(wrap(make_batches(4), 3), loader.state_dict()))) == 4
+
+
+def test_a_hand_step_at_a_learning_rate_of_zero_is_still_a_step():
+    model, loader = make_model(), wrap(make_batches(2), 2)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch))
+            if micro.sync_gradients:
+                sgd(model, 0).step()
+            assert loader.state_dict()["global_step"] == micro.sync_gradients
+
+
+def test_a_generator_that_the_loop_seeds_for_each_pass_is_not_overruled():
+    def second_pass(resume):
+        loader = numbers(shuffle=True, generator=torch.Generator().manual_seed(0))
+        state = state_after(loader, None)
+        if resume:
+            loader = resumed(numbers(shuffle=True, generator=torch.Generator()), state)
+        loader.loader.generator.manual_seed(1)
+        return consume(loader)
+
+    assert second_pass(resume=True) == second_pass(resume=False)
+
+
+def test_a_rest_that_the_loop_always_skips_warns():
+    loader = resumed(numbers(), state_after(numbers(), 9))
+    with torch.no_grad():
+        assert [len(list(loader)) for _ in range(3)] == [1] * 3
+    list(loader)
+    with pytest.warns(AccumulationWarning, match=r"never get past it.*weight=0"):
+        list(loader)
+    assert consume(loader) == [[18, 19]]
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("dies_in", ["backward", "the second model's block"])
+def test_a_window_that_is_interrupted_at_its_close_is_replayed(dies_in, steps):
+    models, loader = (make_model(), make_model(1)), wrap(make_batches(4), steps)
+    with pytest.raises(KeyboardInterrupt):
+        for batch in loader:
+            fatal = loader.state.sync_gradients
+            with accumulate(models[0], loader) as micro:
+                loss = sample_loss(models[0], batch)
+                micro.backward(Dies.apply(loss) if fatal and dies_in == "backward" else loss)
+            with accumulate(models[1], loader) as micro:
+                if fatal:
+                    raise KeyboardInterrupt
+                micro.backward(sample_loss(models[1], batch))
+    again = resumed(wrap(make_batches(4), steps), loader.state_dict())
+    assert_same(train(again), big_batch(chunked(make_batches(4), steps)))
+    assert again.state.global_step == 4 // steps
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+def test_a_hand_step_on_any_part_of_the_model_is_recorded(layer):
+    model, loader = make_model(), wrap(make_batches(6), 2)
+    for place, batch in enumerate(loader, 1):
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch))
+            if micro.sync_gradients:
+                sgd(model[layer]).step()
+            assert loader.state_dict()["global_step"] == place // 2
+
+
+@pytest.mark.parametrize("kind", [DataLoader, Subclassed])
+def test_random_augmentation_goes_on_from_the_restored_rng(kind):
+    def build():
+        return wrap(kind(range(9), shuffle=True, collate_fn=lambda n: n[0] + torch.rand(1)), 3)
+
+    torch.manual_seed(0)
+    wanted = consume(build())
+    torch.manual_seed(0)
+    assert consume(resumed(build(), state_after(build(), 3))) == wanted[3:]
+
+
+def test_a_save_before_a_hand_step_that_follows_the_block():
+    model, loader, saved = make_model(), wrap(make_batches(3)), []
+    optimizer = sgd(model)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch))
+        before = loader.state_dict()
+        optimizer.step()
+        saved.append((before["global_step"], loader.state_dict()["global_step"]))
+    assert saved[1:] == [(1, 2), (2, 3)]  # in the first window no step has been seen yet

@@ -1,0 +1,58 @@
+"""The cases in tests/distributed/cases, each on real processes."""
+
+import pytest
+import torch
+
+from accumctx._ranks import collective_device
+from tests.distributed.cases import ddp, ddp_faults, four, nccl, resume, sharded
+from tests.support.launch import assert_passes, cases_of
+
+needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 does not run on its CPU")
+
+
+@pytest.mark.parametrize("case", cases_of(ddp))
+def test_ddp(case):
+    assert_passes(ddp, case, 2)
+
+
+@pytest.mark.parametrize("case", cases_of(ddp_faults))
+def test_ddp_faults(case):
+    assert_passes(ddp_faults, case, 2)
+
+
+@pytest.mark.parametrize("case", cases_of(resume))
+def test_resume(case):
+    assert_passes(resume, case, 2)
+
+
+@needs_fsdp
+@pytest.mark.parametrize("case", cases_of(sharded))
+def test_sharded(case):
+    assert_passes(sharded, case, 2)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(c, marks=[needs_fsdp] * ("fsdp" in c or "tensor" in c)) for c in cases_of(four)],
+)
+def test_four_ranks(case):
+    assert_passes(four, case, 4)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("case", cases_of(nccl))
+def test_nccl(case):
+    assert_passes(nccl, case, min(torch.cuda.device_count(), 2), "nccl")
+
+
+@pytest.mark.parametrize(
+    ("config", "model", "wanted"),
+    [
+        ("cpu:gloo,cuda:gloo", "cuda:1", "cpu"),
+        ("cuda:nccl", "cuda:1", "cuda:1"),
+        ("cuda:nccl", "cpu", "cuda"),
+        ("cuda:nccl", None, "cuda"),
+    ],
+)
+def test_collectives_use_the_device_that_the_backend_needs(config, model, wanted):
+    assert collective_device(config, model and torch.device(model)) == torch.device(wanted)

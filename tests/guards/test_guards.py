@@ -1,0 +1,330 @@
+"""Loops that go wrong raise, with the remedy."""
+
+import itertools
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from accumctx import AccumulationError, accumulate, wrap
+from tests.support.meddling import BATCHES, FAULTS, bare_backward, loop
+from tests.support.models import Dies
+from tests.support.oracle import (
+    assert_same,
+    big_batch,
+    make_loader,
+    make_model,
+    sample_loss,
+    sgd,
+    train,
+    train_on,
+)
+
+
+@pytest.mark.parametrize("style", ["micro", "gated", "by hand"])
+@pytest.mark.parametrize("where", ["before", "first", "between", "after"])
+@pytest.mark.parametrize("only", [None, 2])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_meddling_in_mid_window_raises_before_the_update(fault, only, where, style):
+    meddle, remedy = FAULTS[fault]
+    model = make_model()
+    with pytest.raises(AccumulationError, match=remedy):
+        loop(meddle, where, model=model, style=style, only=only)
+    unseen_optimizer = style == "by hand" or (style, where, only) == ("micro", "between", None)
+    if fault != "step" or not unseen_optimizer:
+        assert_same(model, make_model())
+
+
+@pytest.mark.parametrize("style", ["micro", "by hand"])
+def test_a_fused_step_in_mid_window_raises(style):
+    model = make_model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)
+    with pytest.raises(AccumulationError, match=r"Use micro.step\(optimizer\)"):
+        loop(FAULTS["step"][0], "after", model=model, optimizer=optimizer, style=style)
+
+
+@pytest.mark.parametrize(("set_to_none", "only"), [(True, None), (False, None), (True, 2)])
+@pytest.mark.parametrize("layer", range(12))
+def test_any_one_layer_of_a_large_model_is_watched(layer, set_to_none, only):
+    model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(11)), nn.Linear(3, 1)).double()
+    model[0].bias.requires_grad_(False)
+    with pytest.raises(AccumulationError, match=r"Remove the zero_grad\(\)"):
+        loop(lambda m, o, b: m[layer].zero_grad(set_to_none), "first", model=model, only=only)
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize(
+    ("fault", "where", "only"),
+    [("bare backward", "between", 3), ("bare backward", "before", 4), ("zero_grad", "between", 3)],
+)
+def test_meddling_at_the_edge_of_a_window_raises(fault, where, only, steps):
+    with pytest.raises(AccumulationError, match=FAULTS[fault][1]):
+        loop(FAULTS[fault][0], where, steps=steps, only=only)
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_loss_backward_in_place_of_micro_backward_raises(steps):
+    model, loader = make_model(), wrap(BATCHES, steps)
+    with pytest.raises(AccumulationError, match=FAULTS["bare backward"][1]):
+        for batch in loader:
+            with accumulate(model, loader) as micro:
+                sample_loss(model, batch).backward()
+                micro.step(sgd(model))
+    assert_same(model, make_model())
+
+
+def test_a_caught_error_voids_its_window_and_training_goes_on():
+    model, loader = make_model(), wrap(BATCHES, 4)
+    optimizer, raised = sgd(model), 0
+    for place, batch in enumerate(loader):
+        if place == 2:
+            bare_backward(model, optimizer, batch)
+        try:
+            train_on(model, loader, batch, optimizer)
+        except AccumulationError:
+            raised += 1
+    assert raised == 1
+    assert_same(model, big_batch([BATCHES[4:]]))
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_two_loaders_may_not_share_a_window(steps):
+    model, first, second = make_model(), wrap(BATCHES, steps), wrap(BATCHES, steps)
+    with pytest.raises(AccumulationError, match=r"wrap\(zip\(a, b\), steps\)"):
+        for batch, other in zip(first, second, strict=True):
+            with accumulate(model, first) as micro:
+                micro.backward(sample_loss(model, batch))
+            train_on(model, second, other, sgd(model))
+    assert_same(model, make_model())
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_two_loaders_may_take_turns_with_whole_windows(by_hand):
+    model, loaders = make_model(), [wrap(BATCHES[:4], 2), wrap(BATCHES[4:], 2)]
+    optimizer, iterators = sgd(model), list(map(iter, loaders))
+    for turn in (0, 0, 1, 1, 0, 0, 1, 1):
+        batch = next(iterators[turn])
+        with accumulate(model, loaders[turn]) as micro:
+            micro.backward(sample_loss(model, batch))
+            if not by_hand:
+                micro.step(optimizer)
+            elif micro.sync_gradients:
+                optimizer.step()
+    assert_same(model, big_batch([BATCHES[n : n + 2] for n in (0, 4, 2, 6)]))
+
+
+def test_a_second_block_for_one_model_never_makes_a_second_update():
+    model, loader = make_model(), wrap(BATCHES[:1], 4)
+    optimizer = sgd(model)
+    for batch in loader:
+        train_on(model, loader, batch, optimizer)
+        for again, remedy in [(model, "a new batch"), ([model], "a new batch"), (model[0], "a, b")]:
+            with pytest.raises(AccumulationError, match=remedy), accumulate(again, loader):
+                pass
+    assert loader.state.global_step == 1
+    assert_same(model, big_batch([BATCHES[:1]]))
+
+
+def test_blocks_in_the_wrong_place():
+    model, loader = make_model(), wrap(BATCHES, 4)
+    with pytest.raises(AccumulationError, match=r"loader = wrap\(loader, steps\)"):
+        accumulate(model, BATCHES)
+    for run_first in (list, train):
+        run_first(loader)
+        with pytest.raises(AccumulationError, match="inside `for batch in loader:`"):
+            train_on(model, loader, BATCHES[0], sgd(model))
+
+
+def test_a_micro_batch_used_too_late():
+    model, loader = make_model(), wrap(BATCHES, 4)
+    batches = iter(loader)
+    loss = sample_loss(model, next(batches))
+    with accumulate(model, loader) as micro:
+        pass
+    with pytest.raises(AccumulationError, match="Move it inside"):
+        micro.backward(loss)
+    next(batches)
+    for call in (lambda: micro.backward(loss), lambda: micro.step(sgd(model))):
+        with pytest.raises(AccumulationError, match="before taking the next batch"):
+            call()
+
+
+def test_an_optimizer_of_another_model_raises():
+    loader = wrap(BATCHES)
+    with pytest.raises(AccumulationError, match="from this model's parameters"):
+        for batch in loader:
+            train_on(make_model(), loader, batch, sgd(make_model()))
+
+
+@pytest.mark.parametrize("nested", [list, lambda loader: next(iter(loader))])
+@pytest.mark.parametrize("kind", ["persistent", "persistent, unwrapped", "generator"])
+def test_a_nested_pass_that_shares_the_iterator_raises(kind, nested):
+    inner = make_loader(8, 2, num_workers=1, persistent_workers=True)
+    model, loader = make_model(), wrap(iter(BATCHES) if kind == "generator" else inner, 2)
+    with pytest.raises(AccumulationError, match="a loader of its own"):
+        for batch in loader:
+            train_on(model, loader, batch, sgd(model))
+            nested(inner if "unwrapped" in kind else iter(loader))
+    # The generator's second batch had been read before the nested pass.
+    assert_same(model, big_batch([BATCHES[:2]] if kind == "generator" else []))
+
+
+def reuse_tensor(buffer):
+    for n in range(4):
+        yield buffer.fill_(n)
+
+
+def reuse_array(buffer):
+    for n in range(4):
+        buffer.numpy()[:] = n
+        yield torch.from_numpy(buffer.numpy())
+
+
+def reuse_dict(buffer):
+    batch = {}
+    for n in range(4):
+        batch["x"] = buffer + n
+        yield batch
+
+
+@pytest.mark.parametrize("stream", [reuse_tensor, reuse_array, reuse_dict])
+def test_a_read_ahead_that_overwrites_the_batch_raises(stream):
+    with pytest.raises(AccumulationError, match='tail="carry"'):
+        next(iter(wrap(stream(torch.zeros(2)), 2)))
+    assert sum(1 for _ in wrap(stream(torch.zeros(2)), 2, tail="carry")) == 4
+
+
+@pytest.mark.parametrize("batch", [torch.full((2,), torch.nan), np.zeros(2), [torch.ones(())]])
+def test_a_stream_may_repeat_one_batch(batch):
+    assert sum(1 for _ in wrap(itertools.repeat(batch, 5), 3)) == 5
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "remedy"),
+    [
+        ({}, {"weight": 2}, "weight= for every micro-batch or for none"),
+        ({"weight": 2}, {}, "weight= for every micro-batch or for none"),
+        ({}, {"reduction": "sum"}, "the same reduction="),
+    ],
+)
+def test_one_window_is_weighed_one_way(first, second, remedy):
+    model, loader = make_model(), wrap(BATCHES[:2], 2)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            if micro.sync_gradients:
+                with pytest.raises(AccumulationError, match=remedy):
+                    micro.backward(sample_loss(model, batch), **second)
+            micro.backward(sample_loss(model, batch), **first)
+            micro.step(sgd(model))
+    assert_same(model, big_batch([BATCHES[:2]]))
+
+
+def test_further_losses_share_the_weight_and_come_before_the_step():
+    model, loader = make_model(), wrap(BATCHES[:1])
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch), 5)
+            with pytest.raises(AccumulationError, match="leave it out of the later calls"):
+                micro.backward(sample_loss(model, batch), 6)
+            micro.backward(sample_loss(model, batch))
+            micro.step(sgd(model))
+            with pytest.raises(AccumulationError, match="for every loss before"):
+                micro.backward(sample_loss(model, batch))
+    assert_same(model, big_batch([BATCHES[:1]], lambda *a: 2 * sample_loss(*a)))
+
+
+def test_options_may_not_change_in_mid_window():
+    model, loader = make_model(), wrap(BATCHES, 2)
+    with pytest.raises(AccumulationError, match="the same scaler= to every block"):
+        for batch in loader:
+            train_on(model, loader, batch, sgd(model), scaler=torch.amp.GradScaler("cpu"))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("fatal", [0, 1, 3])
+def test_a_backward_that_dies_half_way_voids_its_window(fatal, scaled):
+    model, loader = make_model(), wrap(BATCHES, 4)
+    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", enabled=scaled)
+    for place, batch in enumerate(loader):
+        if place != fatal:
+            train_on(model, loader, batch, optimizer, scaler=scaler)
+            continue
+        with pytest.raises(KeyboardInterrupt), accumulate(model, loader, scaler=scaler) as micro:
+            micro.backward(model[2](Dies.apply(model[0](batch[0]))).mean())
+    assert_same(model, big_batch([BATCHES[4:]]))
+    assert loader.state.global_step == 2
+
+
+def test_cycle_outside_wrap_raises():
+    loader, model = wrap(BATCHES, 4), make_model()
+    with pytest.raises(AccumulationError, match=r"itertools.cycle\), put wrap\(\) outside"):
+        for batch in itertools.islice(itertools.cycle(loader), 20):
+            train_on(model, loader, batch, sgd(model))
+
+
+def test_a_one_off_backward_into_any_layer_is_seen_early_in_a_run():
+    for layer in range(6):
+        model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(5)), nn.Linear(3, 1)).double()
+        with pytest.raises(AccumulationError, match=FAULTS["bare backward"][1]):
+            loop(lambda m, o, b, n=layer: m[n](b[0]).sum().backward(), "after", model=model, only=1)
+
+
+def test_zeroing_in_place_just_before_the_step_raises():
+    with pytest.raises(AccumulationError, match="the update would be lost"):
+        loop(FAULTS["in-place zero_grad"][0], "between", only=3)
+
+
+def test_a_loss_that_is_scaled_already_raises():
+    model, loader, scaler = make_model(), wrap(BATCHES[:1]), torch.amp.GradScaler("cpu")
+    for batch in loader:
+        with accumulate(model, loader, scaler=scaler) as micro:
+            with pytest.raises(AccumulationError, match="Pass the plain loss"):
+                micro.backward(scaler.scale(sample_loss(model, batch)))
+            micro.backward(sample_loss(model, batch) * torch.tensor(1.0))
+            micro.step(sgd(model))
+    assert_same(model, big_batch([BATCHES[:1]]))
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_hand_stepped_embedding(wrong):
+    model, loader = (
+        nn.Embedding(99, 9, max_norm=None if wrong else 0.5),
+        wrap(torch.arange(90, 98), 4),
+    )
+    optimizer = sgd(model)
+    with pytest.raises(AccumulationError, match="ran in mid-window") if wrong else nullcontext():
+        for token in loader:
+            with accumulate(model, loader) as micro:
+                micro.backward(model(token).sum())
+                if micro.sync_gradients or wrong:
+                    optimizer.step()
+    assert loader.state.global_step == (0 if wrong else 2)
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+@pytest.mark.parametrize("layer", [0, 2])
+def test_raw_steps_on_any_part_of_the_model_raise(layer, steps):
+    model = make_model()
+    with pytest.raises(AccumulationError, match="ran in mid-window"):
+        optimizer = sgd(model[layer])
+        loop(
+            FAULTS["step"][0],
+            "after",
+            steps=steps,
+            model=model,
+            style="by hand",
+            optimizer=optimizer,
+        )
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_backward_between_windows_raises_beside_a_second_model(victim):
+    models, loader = (make_model(), make_model(1)), wrap(BATCHES, 4)
+    with pytest.raises(AccumulationError, match=FAULTS["bare backward"][1]):
+        for place, batch in enumerate(loader):
+            if place == 4:
+                bare_backward(models[victim], None, batch)
+            for model in models:
+                train_on(model, loader, batch, sgd(model))

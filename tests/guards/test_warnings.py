@@ -1,0 +1,111 @@
+"""Loops that run, but not as the big batch would, get one warning with the remedy."""
+
+import itertools
+import queue
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+from accumctx import AccumulationWarning, accumulate, wrap
+from tests.support.meddling import BATCHES, loop
+from tests.support.models import normed
+from tests.support.oracle import (
+    assert_same,
+    big_batch,
+    chunked,
+    make_model,
+    sample_loss,
+    sgd,
+    token_loss,
+    train,
+    train_on,
+)
+
+
+def warnings_of(run, match):
+    with pytest.warns(AccumulationWarning, match=match) as caught:
+        run()
+    return len(caught)
+
+
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy])
+def test_ignored_labels_without_a_weight_warn_once(convert):
+    labels = [convert(torch.tensor([[1, -100 * (n > 0)]] * 2)) for n in range(8)]
+    batches = [(*batch, label) for batch, label in zip(BATCHES, labels, strict=True)]
+    assert warnings_of(lambda: train(wrap(batches, 4), 2), r"weight=\(labels != -100\)") == 1
+    train(wrap(batches, 4), tokens=True)
+
+
+def test_batch_norm_in_a_split_window_warns_once_and_names_the_layers():
+    model = nn.Sequential(nn.Identity(), normed())
+    assert warnings_of(lambda: train(wrap(BATCHES, 4), 2, model), r"\(1.0\).*GroupNorm") == 1
+    assert_same(
+        train(wrap(BATCHES), model=normed()), big_batch(chunked(BATCHES, 1), model=normed())
+    )
+    wanted = big_batch(chunked(BATCHES, 4), model=normed().eval())
+    assert_same(train(wrap(BATCHES, 4), model=normed().eval()), wanted)
+
+
+def test_a_zero_weight_batch_leaves_running_statistics_alone():
+    poisoned = [BATCHES[0][0] * torch.nan, BATCHES[0][1], BATCHES[0][2] & False]
+    model = train(wrap([BATCHES[0], poisoned, BATCHES[1]]), model=normed(), tokens=True)
+    wanted = big_batch(chunked(BATCHES[:2], 1), token_loss, normed())
+    assert_same(model.state_dict().values(), list(wanted.state_dict().values()))
+
+
+@pytest.mark.parametrize("style", ["micro", "gated"])
+@pytest.mark.parametrize("steps", [2, 4])
+def test_a_learning_rate_that_moves_on_every_micro_batch_warns_once(steps, style):
+    def decay_by_hand(model, optimizer, batch):
+        optimizer.param_groups[0]["lr"] *= 0.9
+
+    def run():
+        loop(decay_by_hand, "after", steps=steps, style=style)
+
+    assert warnings_of(run, r"micro.step\(optimizer, scheduler\)") == 1
+
+
+def test_a_prefetcher_outside_wrap_warns_once():
+    loader, model = wrap(BATCHES, 3), make_model()
+
+    def run():
+        optimizer = sgd(model)
+        for batch, _ in itertools.pairwise(itertools.chain(loader, [None])):
+            train_on(model, loader, batch, optimizer)
+
+    assert warnings_of(run, r"Put wrap\(\) outside it") == 1
+
+
+def test_a_prefetching_thread_outside_wrap_warns():
+    loader, model, ready = wrap(BATCHES, 4), make_model(), queue.Queue()
+    batches = iter(loader)
+    thread = threading.Thread(target=lambda: [ready.put(next(batches)) for _ in range(2)])
+    thread.start()
+    thread.join()
+    assert warnings_of(lambda: train_on(model, loader, ready.get(), sgd(model)), "outside it") == 1
+
+
+def test_a_stray_scheduler_warns_though_step_is_called_only_when_closing():
+    model, loader = make_model(), wrap(BATCHES, 4)
+    optimizer = sgd(model)
+    with pytest.warns(AccumulationWarning, match="learning rate changes"):
+        for batch in loader:
+            with accumulate(model, loader) as micro:
+                micro.backward(sample_loss(model, batch))
+                if micro.sync_gradients:
+                    micro.step(optimizer)
+            optimizer.param_groups[0]["lr"] *= 0.9
+
+
+def test_a_model_that_is_given_up_in_mid_window_is_mentioned_once():
+    loader, model = wrap(BATCHES, 2), make_model()
+    for batch in itertools.islice(loader, 3):
+        train_on(model, loader, batch, sgd(model))
+    assert warnings_of(lambda: train(loader, 2), "joins the next full window") == 1
+
+
+def test_models_that_take_turns_by_epoch_warn_once_each():
+    models, loader = [normed(), normed()], wrap(BATCHES, 4)
+    assert warnings_of(lambda: [train(loader, model=m) for m in models * 3], "BatchNorm") == 2
