@@ -11,15 +11,14 @@ from torch import nn
 from tests.support.oracle import decay, make_model, sgd
 
 LEARNING_RATE = 0.02
-MAX_GRAD_NORM = 1.0
 
 
 class Learner:
     """Models under one optimizer, each with a loss of its own."""
 
-    def __init__(self, seeds, loss_fns):
+    def __init__(self, seeds, loss_fns, max_grad_norm):
         self.models = nn.ModuleList(map(make_model, seeds))
-        self.loss_fns = loss_fns
+        self.loss_fns, self.max_grad_norm = loss_fns, max_grad_norm
         self.optimizer = sgd(self.models, LEARNING_RATE)
         self.scheduler = decay(self.optimizer)
 
@@ -31,7 +30,8 @@ class Learner:
         ]
         if terms := [loss for loss in losses if loss is not None]:
             sum(terms).backward()
-            nn.utils.clip_grad_norm_(self.models.parameters(), MAX_GRAD_NORM)
+            if self.max_grad_norm is not None:
+                nn.utils.clip_grad_norm_(self.models.parameters(), self.max_grad_norm)
             self.optimizer.step()
             self.scheduler.step()
             self.optimizer.zero_grad()
