@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from accumctx import accumulate, check, wrap
-from tests.support.meddling import BATCHES, bare_backward, loop
+from tests.support.meddling import BATCHES, STYLES, WINDOWS, bare_backward, batches_for, loop
+from tests.support.models import deep
 from tests.support.oracle import (
     assert_same,
     big_batch,
@@ -22,11 +23,12 @@ from tests.support.oracle import (
     token_loss,
     train_on,
 )
+from tests.support.tables import by_name
 
 
 def swap_in_an_average(model, optimizer, batch):
     weights = copy.deepcopy(model.state_dict())
-    model.load_state_dict(make_model(1).state_dict())
+    model.load_state_dict({name: weight + 1 for name, weight in weights.items()})
     with torch.no_grad():
         sample_loss(model.eval(), batch)
     model.train().load_state_dict(weights)
@@ -37,38 +39,47 @@ def log_gradients(model, optimizer, batch):
     torch.save([grads, copy.deepcopy(grads), [g.norm().item() for g in grads]], io.BytesIO())
 
 
-HARMLESS = [
-    swap_in_an_average,
-    log_gradients,
-    lambda m, o, b: torch.autograd.grad(sample_loss(m, b), list(m.parameters())),
-    lambda m, o, b: sample_loss(pickle.loads(pickle.dumps((m, o)))[0], b).backward(),
-    lambda m, o, b: sample_loss(copy.deepcopy(m), b).backward(),
-    lambda m, o, b: torch.optim.swa_utils.AveragedModel(m).update_parameters(m),
-    lambda m, o, b: o.param_groups[0].update(lr=0.1),
-    lambda m, o, b: m[2].bias.detach().clamp_(-9, 9),
-]
+HARMLESS = {
+    "swap in an average": swap_in_an_average,
+    "log gradients": log_gradients,
+    "autograd.grad": lambda m, o, b: torch.autograd.grad(sample_loss(m, b), list(m.parameters())),
+    "train a pickled copy": lambda m, o, b: sample_loss(
+        pickle.loads(pickle.dumps((m, o)))[0], b
+    ).backward(),
+    "train a deep copy": lambda m, o, b: sample_loss(copy.deepcopy(m), b).backward(),
+    "AveragedModel": lambda m, o, b: torch.optim.swa_utils.AveragedModel(m).update_parameters(m),
+    "set the same rate": lambda m, o, b: o.param_groups[0].update(lr=0.1),
+    "clamp an unwatched weight": lambda m, o, b: m[2].bias.detach().clamp_(-9, 9),
+    "clamp a watched weight": lambda m, o, b: m[5].bias.detach().clamp_(-9, 9),
+}
 
 
-@pytest.mark.parametrize("style", ["micro", "gated", "by hand"])
+def assert_quiet(habit, where, *, window, steps=4, **options):
+    model = loop(habit, where, model=deep(), window=window, steps=steps, **options)
+    assert_same(model, big_batch(chunked(batches_for(window, steps), steps), token_loss, deep()))
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("where", ["before", "between"])
-@pytest.mark.parametrize("harmless", HARMLESS)
-def test_harmless_habits_stay_quiet(harmless, where, style):
-    assert_same(loop(harmless, where, style=style), big_batch(chunked(BATCHES, 4), token_loss))
+@by_name("harmless", HARMLESS)
+def test_harmless_habits_stay_quiet(harmless, where, style, window):
+    assert_quiet(harmless, where, style=style, window=window)
 
 
-@pytest.mark.parametrize("style", ["micro", "gated", "by hand"])
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("set_to_none", [False, True])
 @pytest.mark.parametrize("where", ["before", "first", "after"])
-def test_zero_grad_between_windows_is_quiet(where, set_to_none, style):
+def test_zero_grad_between_windows_is_quiet(where, set_to_none, style, window):
     def zero(model, optimizer, batch):
         optimizer.zero_grad(set_to_none)
 
-    model = loop(zero, where, style=style, only=3 if where == "after" else 4)
-    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
-    assert_same(loop(zero, where, style=style, steps=1), big_batch(chunked(BATCHES, 1), token_loss))
+    assert_quiet(zero, where, style=style, window=window, only=3 if where == "after" else 4)
+    assert_quiet(zero, where, style=style, window=window, steps=1)
 
 
-@pytest.mark.parametrize("style", ["micro", "gated", "by hand"])
+@pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_frozen_or_unoptimised_backbone_is_quiet(frozen, style):
     wanted, model = make_model(), make_model()
@@ -116,29 +127,33 @@ def test_a_hand_stepped_loop_needs_no_zero_grad():
     assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
 
 
-def test_a_hand_stepped_loop_may_replace_the_closed_gradients():
+@pytest.mark.parametrize("window", WINDOWS)
+def test_a_hand_stepped_loop_may_replace_the_closed_gradients(window):
     def replace(model, optimizer, batch):
         for param in model.parameters():
             param.grad = param.grad.clamp(-99, 99)
 
-    model = loop(replace, "between", style="by hand", only=3)
-    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
+    assert_quiet(replace, "between", style="by hand", window=window, only=3)
 
 
 @pytest.mark.parametrize("only", [1, 3])
-def test_check_may_be_called_inside_a_block(only):
-    model = loop(lambda m, o, b: check(m, sample_loss, make_data(4), 2), "between", only=only)
-    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
+@pytest.mark.parametrize("window", WINDOWS)
+def test_check_may_be_called_inside_a_block(only, window):
+    def run_check(model, optimizer, batch):
+        check(model, sample_loss, make_data(4), 2)
+
+    assert_quiet(run_check, "between", window=window, only=only)
 
 
 @pytest.mark.parametrize("style", ["micro", "by hand"])
-def test_weights_that_come_back_rounded_have_not_been_stepped(style):
+@pytest.mark.parametrize("window", WINDOWS)
+def test_weights_that_come_back_rounded_have_not_been_stepped(style, window):
     @torch.no_grad()
     def round_trip(model, optimizer, batch):  # what a schedule-free eval() and train() may leave
         for param in model.parameters():
             param.nextafter_(torch.ones_like(param))
 
-    assert_same(loop(round_trip, "after", style=style), big_batch(chunked(BATCHES, 4), token_loss))
+    assert_quiet(round_trip, "after", style=style, window=window)
 
 
 def test_a_stream_of_data_frames_has_overwritten_nothing():

@@ -1,5 +1,7 @@
 """A loop that can be meddled with, and the faults that the guards' tests put into it."""
 
+import itertools
+
 from torch import nn
 
 from accumctx import accumulate, wrap
@@ -8,17 +10,31 @@ from tests.support.oracle import make_batches, make_model, sample_loss, sgd, tok
 BATCHES = make_batches(8)
 
 
-def loop(meddle, where, *, steps=4, model=None, style="micro", optimizer=None, only=None):
-    """The ordinary loop, with `meddle(model, optimizer, batch)` called at one point in it."""
+# The guards' costlier checks run in windows 1, 2, 4, 8, ..., and only the cheap ones in 3 and 5.
+WINDOWS = [1, 3, 5]
+STYLES = ["micro", "gated", "by hand"]
+
+
+def batches_for(window, steps=4):
+    """The batches of the windows before `window`, and eight more."""
+    return list(itertools.islice(itertools.cycle(BATCHES), (window - 1) * steps + len(BATCHES)))
+
+
+def loop(meddle, where, *, steps=4, model=None, style="micro", optimizer=None, window=1, only=None):
+    """The ordinary loop, with `meddle(model, optimizer, batch)` called at one point in it.
+
+    The meddling begins with `window`. It comes on every batch from there on, or just once, `only`
+    batches after that window's first.
+    """
     model = make_model() if model is None else model
-    loader, raw = wrap(BATCHES, steps), optimizer or sgd(model)
+    loader, raw = wrap(batches_for(window, steps), steps), optimizer or sgd(model)
     gated = loader.gate(raw) if style == "gated" else None
 
     def at(point):
-        if point == where and only in (None, place):
+        if point == where and place >= 0 and only in (None, place):
             meddle(model, raw, batch)
 
-    for place, batch in enumerate(loader):  # noqa: B007
+    for place, batch in enumerate(loader, start=(1 - window) * steps):  # noqa: B007
         at("before")
         with accumulate(model, loader) as micro:
             at("first")

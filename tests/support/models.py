@@ -94,3 +94,10 @@ class Gan:
 
     def weights(self):
         return [*self.g.parameters(), *self.d.parameters()]
+
+
+def deep():
+    """Twelve parameters. The four that the guards always watch leave out layers 2 and 4."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Linear(3, 3) for _ in range(5)), nn.Linear(3, 1)).double()
