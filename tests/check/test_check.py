@@ -21,6 +21,7 @@ from tests.support.oracle import (
     sample_loss,
     token_loss,
 )
+from tests.support.tables import by_name
 
 DATA = make_data(24)
 
@@ -121,8 +122,14 @@ def test_a_sum_and_a_mean_over_nothing():
     assert_report(check(make_model(), lambda m, b: (token_loss(m, b), b[2].sum()), data, 2), [])
 
 
-@pytest.mark.parametrize("loss_fn", [info_nce, lambda model, batch: model(batch[0]).mean(1).std()])
-@pytest.mark.parametrize("model", [make_model(), nn.Linear(3, 1, bias=False).double()])
+@by_name(
+    "loss_fn",
+    {
+        "InfoNCE": info_nce,
+        "spread over the batch": lambda model, batch: model(batch[0]).mean(1).std(),
+    },
+)
+@by_name("model", {"two layers": make_model(), "linear": nn.Linear(3, 1, bias=False).double()})
 @pytest.mark.parametrize("batch_size", [2, 12])
 def test_a_coupled_loss_is_told_from_a_wrong_weight(model, loss_fn, batch_size):
     assert_report(check(model, loss_fn, DATA, batch_size), ["coupled_loss"], "the whole window")
@@ -137,8 +144,13 @@ def test_several_causes_at_once(loss_fn, last):
     assert_report(check(model, loss_fn, DATA, 4), ["randomness", "batch_norm", *last])
 
 
-@pytest.mark.parametrize(
-    "noise", [torch.randn_like, lambda x: random.random(), lambda x: np.random.rand()]
+@by_name(
+    "noise",
+    {
+        "torch": torch.randn_like,
+        "random": lambda x: random.random(),
+        "numpy": lambda x: np.random.rand(),
+    },
 )
 def test_randomness_outside_any_layer(noise):
     def loss_fn(model, batch):
@@ -175,7 +187,7 @@ def test_float64_sees_what_float32_would_forgive():
     assert_report(check(make_model(), nearly, DATA, 7), ["weight"])
 
 
-@pytest.mark.parametrize("cast", [lambda x: x, torch.Tensor.bfloat16])
+@by_name("cast", {"as given": lambda x: x, "cast in the loss": torch.Tensor.bfloat16})
 def test_a_long_bf16_sum_is_put_down_to_precision(cast):
     model, samples = nn.Linear(16, 16).bfloat16(), torch.randn(300, 16).bfloat16()
     report = check(model, lambda model, x: (model(cast(x)) - 1).square().mean(), samples, 1)

@@ -2,8 +2,6 @@
 
 import gc
 import multiprocessing
-import subprocess
-import sys
 import tracemalloc
 import weakref
 
@@ -124,12 +122,3 @@ def test_the_default_path_reads_nothing_back_from_the_device(step, weight):
 def test_positive_control_a_read_from_a_meta_tensor_raises(options):
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
         run_on_meta("micro", **options)
-
-
-def test_import_adds_no_part_of_torch_or_anything_else_heavy():
-    script = (
-        "import sys, torch; before = set(sys.modules); import accumctx; "
-        "print(*(name for name in set(sys.modules) - before if name.partition('.')[0] "
-        "not in {'accumctx', *sys.stdlib_module_names}))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []

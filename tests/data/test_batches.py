@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 from accumctx import AccumulationError, accumulate, wrap
+from tests.support.tables import by_name
 
 Pair = collections.namedtuple("Pair", "x y")
 X, Y = torch.zeros(5, 7), torch.zeros(5, dtype=torch.long)
@@ -37,32 +38,32 @@ def counts(batches, weight=None):
     return found
 
 
-@pytest.mark.parametrize(
+@by_name(
     "batch",
-    [
-        X,
-        (X, Y),
-        [X, Y],
-        [X, X[:, :1]],
-        [X, X, X],
-        Pair(X, Y),
-        {"x": X, "y": Y, "epoch": 3, "rate": torch.tensor(0.5), "none": None},
-        collections.UserDict(input_ids=X, attention_mask=X),
-        {"inputs": {"x": X}, "y": Y},
-        Record(X),
-        Slotted(X),
-        X.numpy(),
-        (X.numpy(), Y.numpy(), np.float32(1)),
-        (IMAGES, Y),
-        (IMAGES, TARGETS),
-        [IMAGES, TARGETS],
-        (tuple(IMAGES), tuple(TARGETS)),
-        (list("abcde"), X),
-        {"text": list("abcde"), "y": Y, "split": "train"},
-        ([X, X], Y),
-        pack_sequence([torch.zeros(n) for n in (9, 4, 3, 2, 1)]),
-        X.to_sparse(),
-    ],
+    {
+        "tensor": X,
+        "tuple": (X, Y),
+        "list": [X, Y],
+        "two widths": [X, X[:, :1]],
+        "three alike": [X, X, X],
+        "namedtuple": Pair(X, Y),
+        "dict with scalars": {"x": X, "y": Y, "epoch": 3, "rate": torch.tensor(0.5), "none": None},
+        "UserDict": collections.UserDict(input_ids=X, attention_mask=X),
+        "nested dict": {"inputs": {"x": X}, "y": Y},
+        "dataclass": Record(X),
+        "slotted dataclass": Slotted(X),
+        "array": X.numpy(),
+        "arrays and a scalar": (X.numpy(), Y.numpy(), np.float32(1)),
+        "images and labels": (IMAGES, Y),
+        "detection tuple": (IMAGES, TARGETS),
+        "detection list": [IMAGES, TARGETS],
+        "detection of tuples": (tuple(IMAGES), tuple(TARGETS)),
+        "texts and a tensor": (list("abcde"), X),
+        "dict with texts": {"text": list("abcde"), "y": Y, "split": "train"},
+        "two views and labels": ([X, X], Y),
+        "packed sequence": pack_sequence([torch.zeros(n) for n in (9, 4, 3, 2, 1)]),
+        "sparse": X.to_sparse(),
+    },
 )
 def test_five_samples(batch):
     assert counts([batch]) == counts(iter([batch, batch]))[:1] == [5]
@@ -73,18 +74,18 @@ def test_a_batch_with_no_samples_to_count_weighs_one(batch):
     assert counts([batch]) == [1]
 
 
-@pytest.mark.parametrize(
+@by_name(
     "batch",
-    [
-        (X.T, Y),
-        [X.T, X],
-        {"x": X, "class_weights": torch.zeros(3)},
-        IMAGES,
-        IMAGES[:2],
-        [torch.zeros(80, n) for n in (7, 8, 9)],
-        {"views": [X, X]},
-        (list("abc"), X),
-    ],
+    {
+        "sequence first and labels": (X.T, Y),
+        "sizes differ": [X.T, X],
+        "class weights": {"x": X, "class_weights": torch.zeros(3)},
+        "five images": IMAGES,
+        "two images": IMAGES[:2],
+        "spectrograms": [torch.zeros(80, n) for n in (7, 8, 9)],
+        "views": {"views": [X, X]},
+        "too few texts": (list("abc"), X),
+    },
 )
 def test_an_ambiguous_batch_asks_for_a_weight(batch):
     with pytest.raises(AccumulationError, match=r"cannot be counted.*weight=n"):
@@ -92,21 +93,21 @@ def test_an_ambiguous_batch_asks_for_a_weight(batch):
     assert counts([batch], weight=np.int64(5)) == [5]
 
 
-@pytest.mark.parametrize(
+@by_name(
     ("samples", "collate_fn"),
-    [
-        (IMAGES, list),
-        (
+    {
+        "images": (IMAGES, list),
+        "detection": (
             list(zip(IMAGES, TARGETS, strict=True)),
             lambda samples: tuple(zip(*samples, strict=True)),
         ),
-        (list(zip(IMAGES, Y, strict=True)), list),
-        (list("abcde"), None),
-        (list("abcde"), list),
-        ([(text, 1.0) for text in "abcde"], None),
-        ([[x, [x, x]] for x in torch.zeros(5, 3, 4, 4)], None),
-        ([{"tokens": [1, 2, 3, 4]}] * 5, None),
-    ],
+        "pairs": (list(zip(IMAGES, Y, strict=True)), list),
+        "texts": (list("abcde"), None),
+        "texts in a list": (list("abcde"), list),
+        "texts and scores": ([(text, 1.0) for text in "abcde"], None),
+        "nested views": ([[x, [x, x]] for x in torch.zeros(5, 3, 4, 4)], None),
+        "token lists": ([{"tokens": [1, 2, 3, 4]}] * 5, None),
+    },
 )
 def test_a_map_style_loader_knows_its_count(samples, collate_fn):
     assert counts(DataLoader(samples, 3, collate_fn=collate_fn)) == [3, 2]
@@ -114,8 +115,14 @@ def test_a_map_style_loader_knows_its_count(samples, collate_fn):
     assert counts(DataLoader(samples, batch_sampler=indices, collate_fn=collate_fn)) == [1, 4]
 
 
-@pytest.mark.parametrize("options", [{"batch_size": 3}, {"batch_sampler": [[0, 1, 2], [3, 4]]}])
-@pytest.mark.parametrize("collate_fn", [pad_sequence, lambda samples: torch.stack(samples[1:])])
+@by_name(
+    "options",
+    {"batch_size": {"batch_size": 3}, "batch_sampler": {"batch_sampler": [[0, 1, 2], [3, 4]]}},
+)
+@by_name(
+    "collate_fn",
+    {"sequence first": pad_sequence, "filtered": lambda samples: torch.stack(samples[1:])},
+)
 def test_sequence_first_or_filtered_batches_are_never_miscounted(collate_fn, options):
     with pytest.raises(AccumulationError, match=r"fetched 3 samples.*weight=n"):
         counts(DataLoader(list(X), collate_fn=collate_fn, **options))

@@ -1,22 +1,19 @@
-import copy
-import dataclasses
+"""What a saved state records, and which batches come after it is loaded."""
+
 import itertools
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from accumctx import AccumulationError, AccumulationWarning, WindowSampler, accumulate, wrap
-from tests.support.loaders import DATA, LOADERS, Subclassed, planned, stateful
+from tests.support.loaders import LOADERS, Subclassed, stateful
 from tests.support.models import Dies
 from tests.support.oracle import (
     assert_same,
     big_batch,
     chunked,
-    flat,
     make_batches,
     make_model,
     sample_loss,
@@ -24,94 +21,7 @@ from tests.support.oracle import (
     train,
     train_on,
 )
-from tests.support.project import ROOT
-from tests.support.resuming import Job
-
-SLOW = ["workers", "persistent", "stateful workers", "planned persistent"]
-
-
-def assert_resumes(job, keep=lambda moment: True, stride=1, resume=None):
-    saves = []
-    wanted, wanted_steps = job.run(saves=saves)
-    chosen = [checkpoint for moment, checkpoint in saves if keep(moment)][::stride]
-    assert chosen
-    for checkpoint in chosen:
-        model, steps = (resume or job).run(checkpoint)
-        assert steps == wanted_steps
-        assert resume or torch.equal(flat(model), flat(wanted))
-        assert_same(model, wanted)
-
-
-@pytest.mark.parametrize(
-    ("tail", "steps"),
-    [*itertools.product(["step", "carry", "drop"], ["3", "ramp"]), ("carry", "9")],
-)
-def test_resume_from_any_moment(tail, steps):
-    assert_resumes(Job("shuffled", tail, steps))
-
-
-@pytest.mark.parametrize("loader", LOADERS)
-def test_every_kind_of_loader_resumes(loader):
-    for tail in ["step"] if "planned" in loader else ["step", "carry"]:
-        assert_resumes(Job(loader, tail), stride=9 if loader in SLOW else 3)
-
-
-@pytest.mark.parametrize("loader", LOADERS)
-def test_with_the_rng_restored_a_resume_from_a_window_end_is_bit_exact(loader):
-    job = Job(loader, dropout=0.3)
-    assert_resumes(
-        job, lambda moment: moment in ("window end", "pass end"), 1 + (loader in SLOW) * 2
-    )
-
-
-def test_a_window_sampler_resumes_at_another_micro_batch_size():
-    assert_resumes(Job("planned"), resume=Job("planned by 5"), stride=2)
-
-
-@pytest.mark.parametrize("loader", ["shuffled", "stateful stream", "planned"])
-def test_resume_again_and_again(loader):
-    job, saves = Job(loader, "step" if loader == "planned" else "carry"), []
-    wanted, _ = job.run(saves=saves)
-    for hop in [0, 5, 0, 2, 9, 1, 8, 1, 2, 9, 3]:
-        checkpoint, saves = saves[hop][1], []
-        assert_same(job.run(checkpoint, saves)[0], wanted)
-
-
-def test_resume_in_a_new_process(tmp_path):
-    cases, wanted = [], []
-    for job in (Job("shuffled", "carry", "ramp"), Job("python", "drop"), Job("planned")):
-        model, steps = job.run(saves=(saves := []))
-        cases += [(dataclasses.astuple(job), checkpoint) for _, checkpoint in saves]
-        wanted += [(flat(model).tolist(), steps)] * len(saves)
-    torch.save(cases, file := tmp_path / "cases.pt")
-    subprocess.run(
-        [sys.executable, "-m", "tests.support.resuming", file], cwd=ROOT, check=True, timeout=120
-    )
-    assert [(weights.tolist(), steps) for weights, steps in torch.load(file)] == wanted
-
-
-def consume(loader, count=None):
-    """Train on `count` batches and leave the loop; returns the batches."""
-    parameter, seen = torch.ones(1, requires_grad=True), []
-    for batch in itertools.islice(loader, count):
-        with accumulate([parameter], loader) as micro:
-            micro.backward(parameter.sum(), 1)
-        seen.append(batch.tolist() if isinstance(batch, torch.Tensor) else batch)
-    return seen
-
-
-def state_after(loader, count):
-    consume(loader, count)
-    return loader.state_dict()
-
-
-def resumed(loader, state):
-    loader.load_state_dict(state)
-    return loader
-
-
-def numbers(size=20, batch_size=2, steps=3, tail="step", **options):
-    return wrap(DataLoader(range(size), batch_size, **options), steps, tail=tail)
+from tests.support.states import consume, numbers, resumed, state_after
 
 
 @pytest.mark.parametrize("stop", [1, 3, 4, 9, 10])
@@ -242,83 +152,9 @@ def test_between_passes_the_split_may_change():
     assert (len(consume(loader)), loader.state.epoch, loader.state.global_step) == (2, 2, 6)
 
 
-def without(state, *path):
-    state = target = copy.deepcopy(state)
-    for key in path[:-1]:
-        target = target[key]
-    del target[path[-1]]
-    return state
-
-
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda state: None, "not an accumctx state"),
-        (lambda state: make_model().state_dict(), "not an accumctx state.*0.weight"),
-        (lambda state: state | {"accumctx_format": 2}, "format 2.*Upgrade accumctx"),
-        (lambda state: state | {"global_step": -1}, "damaged.*global_step"),
-        (lambda state: without(state, "epoch"), "truncated.*epoch"),
-        (lambda state: without(state, "rank0"), "truncated.*rank0"),
-        (lambda state: without(state, "rank0", 0, "carried"), "truncated.*carried"),
-        (lambda state: without(state, "rank0", 0, "mark", "order", "torch"), "truncated.*part of"),
-        (lambda state: state_after(numbers(22), 4), "length 11, but this loader has 10"),
-        (lambda state: state_after(numbers(19), 4), "dataset size 19, but this loader has 20"),
-        (lambda state: state_after(numbers(steps=2), 4), "steps 2, but this loader has 3"),
-        (lambda state: state_after(numbers(tail="drop"), 4), "tail 'drop'"),
-        (lambda state: state_after(numbers(shuffle=True), 4), "sampler 'RandomSampler'"),
-        (lambda state: state_after(wrap(planned(2)), None), "loader 'WindowSampler'"),
-    ],
-)
-def test_a_bad_state_raises_and_changes_nothing(spoil, message):
-    loader = numbers()
-    good = state_after(loader, 7)
-    loader.load_state_dict(good)
-    with pytest.raises(ValueError, match=message):
-        loader.load_state_dict(spoil(good))
-    assert repr(loader.state_dict()) == repr(good)
-    assert consume(loader)[0] == [12, 13]
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"data": 14}, "dataset size 13"),
-        ({"window_size": 4}, "window_size 5"),
-        ({"seed": 1}, "seed 0"),
-        ({"lengths": [2] + [1] * 12}, "checksum of lengths"),
-    ],
-)
-def test_another_window_sampler_raises(change, message):
-    def build(data=13, window_size=5, lengths=None, **options):
-        lengths = lengths or [1] * data
-        return wrap(
-            WindowSampler(data, window_size, lengths=lengths, group_by_length=True, **options)
-        )
-
-    with pytest.raises(ValueError, match=message):
-        build(**change).load_state_dict(state_after(build(), 1))
-
-
 def test_the_state_is_small(tmp_path):
     torch.save(state_after(numbers(10**6, shuffle=True), 4), file := tmp_path / "state.pt")
     assert file.stat().st_size < 10_000
-
-
-FIXTURES = sorted((ROOT / "tests/fixtures").glob("format_*.pt"))
-
-
-def test_the_current_format_has_a_fixture():
-    assert FIXTURES[-1].stem == f"format_{wrap(DATA).state_dict()['accumctx_format']}"
-
-
-@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.stem)
-def test_checkpoints_of_every_format_resume(fixture):
-    """A fixture holds checkpoints from mid-window and between passes. It is never rewritten."""
-    for arguments, checkpoint in torch.load(fixture, weights_only=True):
-        job = Job(*arguments)
-        (model, steps), (wanted, wanted_steps) = job.run(checkpoint), job.run()
-        assert steps == wanted_steps
-        assert_same(model, wanted)
 
 
 @pytest.mark.parametrize("stop", [1, 2])

@@ -1,3 +1,5 @@
+"""The windows that a WindowSampler plans, and training on them."""
+
 import pickle
 import pydoc_data.topics
 import random
@@ -13,6 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from accumctx import WindowSampler, accumulate, wrap
 from tests.support.oracle import assert_same, big_batch, make_data, make_model, sgd, train, train_on
+from tests.support.tables import by_name
 
 
 def plan(sampler):
@@ -225,26 +228,82 @@ def over(sampler, **options):
     return DataLoader(range(4), batch_sampler=sampler, **options)
 
 
-@pytest.mark.parametrize(
+@by_name(
     ("call", "error", "message"),
-    [
-        (lambda: WindowSampler(3, 2, lengths=[1, 2]), ValueError, "2 entries, but data has 3"),
-        (lambda: WindowSampler(2, 2, lengths=[1, -2]), ValueError, r"lengths\[1\] is -2"),
-        (lambda: WindowSampler(2, 2, lengths=[1, 2.5]), TypeError, "lengths must be one integer"),
-        (lambda: WindowSampler(2, 2, lengths=torch.ones(2, 2)), TypeError, "must be one integer"),
-        (lambda: WindowSampler(2, 2, lengths=[9, 1], max_tokens=8), ValueError, "is 9, .*=8"),
-        (lambda: WindowSampler(2, 2, max_tokens=8), ValueError, "max_tokens=8 .* lengths="),
-        (lambda: WindowSampler(2, 2, group_by_length=True), ValueError, "pass lengths="),
-        (lambda: WindowSampler(2, 2, rank=2, world_size=2), ValueError, "world_size=2, got 2"),
-        (lambda: WindowSampler(2, 2, rank=-1), ValueError, "rank .* got -1"),
-        (lambda: WindowSampler(2, 0), ValueError, "window_size .* got 0"),
-        (lambda: WindowSampler(2, 2, batch_size=0), ValueError, "batch_size .* got 0"),
-        (lambda: WindowSampler(iter([]), 2), TypeError, "data .* got <list_iterator"),
-        (lambda: wrap(DataLoader([], sampler=WindowSampler(4, 2))), ValueError, "batch_sampler="),
-        (lambda: wrap(over(WindowSampler(4, 2)), 2), ValueError, "steps=2 would contradict"),
-        (lambda: wrap(over(WindowSampler(4, 2)), tail="drop"), ValueError, "tail='drop' would"),
-        (lambda: wrap(over(WindowSampler(4, 2), in_order=False)), ValueError, "in_order=True"),
-    ],
+    {
+        "too few lengths": (
+            lambda: WindowSampler(3, 2, lengths=[1, 2]),
+            ValueError,
+            "2 entries, but data has 3",
+        ),
+        "negative length": (
+            lambda: WindowSampler(2, 2, lengths=[1, -2]),
+            ValueError,
+            r"lengths\[1\] is -2",
+        ),
+        "fractional length": (
+            lambda: WindowSampler(2, 2, lengths=[1, 2.5]),
+            TypeError,
+            "lengths must be one integer",
+        ),
+        "lengths in two dimensions": (
+            lambda: WindowSampler(2, 2, lengths=torch.ones(2, 2)),
+            TypeError,
+            "must be one integer",
+        ),
+        "length over max_tokens": (
+            lambda: WindowSampler(2, 2, lengths=[9, 1], max_tokens=8),
+            ValueError,
+            "is 9, .*=8",
+        ),
+        "max_tokens without lengths": (
+            lambda: WindowSampler(2, 2, max_tokens=8),
+            ValueError,
+            "max_tokens=8 .* lengths=",
+        ),
+        "grouping without lengths": (
+            lambda: WindowSampler(2, 2, group_by_length=True),
+            ValueError,
+            "pass lengths=",
+        ),
+        "rank too high": (
+            lambda: WindowSampler(2, 2, rank=2, world_size=2),
+            ValueError,
+            "world_size=2, got 2",
+        ),
+        "negative rank": (lambda: WindowSampler(2, 2, rank=-1), ValueError, "rank .* got -1"),
+        "window_size=0": (lambda: WindowSampler(2, 0), ValueError, "window_size .* got 0"),
+        "batch_size=0": (
+            lambda: WindowSampler(2, 2, batch_size=0),
+            ValueError,
+            "batch_size .* got 0",
+        ),
+        "data with no length": (
+            lambda: WindowSampler(iter([]), 2),
+            TypeError,
+            "data .* got <list_iterator",
+        ),
+        "given as sampler": (
+            lambda: wrap(DataLoader([], sampler=WindowSampler(4, 2))),
+            ValueError,
+            "batch_sampler=",
+        ),
+        "with steps": (
+            lambda: wrap(over(WindowSampler(4, 2)), 2),
+            ValueError,
+            "steps=2 would contradict",
+        ),
+        "with drop": (
+            lambda: wrap(over(WindowSampler(4, 2)), tail="drop"),
+            ValueError,
+            "tail='drop' would",
+        ),
+        "out of order": (
+            lambda: wrap(over(WindowSampler(4, 2), in_order=False)),
+            ValueError,
+            "in_order=True",
+        ),
+    },
 )
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):

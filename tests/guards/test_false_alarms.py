@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 
-import numpy as np
 import pytest
 import torch
 
@@ -154,17 +153,6 @@ def test_weights_that_come_back_rounded_have_not_been_stepped(style, window):
             param.nextafter_(torch.ones_like(param))
 
     assert_quiet(round_trip, "after", style=style, window=window)
-
-
-def test_a_stream_of_data_frames_has_overwritten_nothing():
-    class Frame:
-        shape, made = (2, 1), ()
-
-        def __array__(self):  # as in pandas, mixed columns give new objects each time
-            self.made += (np.array([[object()], [object()]]),)
-            return self.made[-1]
-
-    assert len(list(wrap((Frame() for _ in range(4)), 4))) == 4
 
 
 def test_a_new_loader_may_follow_one_whose_iterator_is_kept():

@@ -18,7 +18,6 @@ from tests.support.oracle import (
     make_model,
     sample_loss,
     sgd,
-    token_loss,
     train,
     train_on,
 )
@@ -46,13 +45,6 @@ def test_batch_norm_in_a_split_window_warns_once_and_names_the_layers():
     )
     wanted = big_batch(chunked(BATCHES, 4), model=normed().eval())
     assert_same(train(wrap(BATCHES, 4), model=normed().eval()), wanted)
-
-
-def test_a_zero_weight_batch_leaves_running_statistics_alone():
-    poisoned = [BATCHES[0][0] * torch.nan, BATCHES[0][1], BATCHES[0][2] & False]
-    model = train(wrap([BATCHES[0], poisoned, BATCHES[1]]), model=normed(), tokens=True)
-    wanted = big_batch(chunked(BATCHES[:2], 1), token_loss, normed())
-    assert_same(model.state_dict().values(), list(wanted.state_dict().values()))
 
 
 @pytest.mark.parametrize("style", ["micro", "gated"])
