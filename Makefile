@@ -2,11 +2,18 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test bench finetune picture clean
+.PHONY: demo quick test bench finetune picture clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(ARGS)
 
+# Leaves out several ranks, the examples, docs, packaging, the state machine and what is marked slow.
+quick: .venv-test/ready
+	.venv-test/bin/pytest -q -n 2 --dist loadfile -m "not slow" \
+		--ignore=tests/distributed --ignore=tests/project \
+		--ignore-glob='*/test_state_machine*' $(ARGS)
+
+# A file stays on one worker, as the cases on several ranks share their launches.
 test: .venv-test/ready
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .

@@ -1,3 +1,5 @@
+"""What only a GPU can show. These tests skip without one."""
+
 import pytest
 import torch
 

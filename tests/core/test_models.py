@@ -94,6 +94,7 @@ def test_activation_checkpointing(reentrant):
     assert_exact(Checkpointed(nn.Linear(3, 3), nn.Linear(3, 3), make_model()).double())
 
 
+@pytest.mark.slow
 def test_compiled():
     assert_exact(make_model(), compiled)
 

@@ -14,6 +14,7 @@ from tests.support.project import ROOT
 from tests.support.resuming import Job
 
 SLOW = ["workers", "persistent", "stateful workers", "planned persistent"]
+KINDS = [pytest.param(kind, marks=[pytest.mark.slow] * (kind in SLOW)) for kind in LOADERS]
 
 
 def assert_resumes(job, keep=lambda moment: True, stride=1, resume=None):
@@ -36,13 +37,13 @@ def test_resume_from_any_moment(tail, steps):
     assert_resumes(Job("shuffled", tail, steps))
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", KINDS)
 def test_every_kind_of_loader_resumes(loader):
     for tail in ["step"] if "planned" in loader else ["step", "carry"]:
         assert_resumes(Job(loader, tail), stride=9 if loader in SLOW else 3)
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", KINDS)
 def test_with_the_rng_restored_a_resume_from_a_window_end_is_bit_exact(loader):
     job = Job(loader, dropout=0.3)
     assert_resumes(
@@ -63,6 +64,7 @@ def test_resume_again_and_again(loader):
         assert_same(job.run(checkpoint, saves)[0], wanted)
 
 
+@pytest.mark.slow
 def test_resume_in_a_new_process(tmp_path):
     cases, wanted = [], []
     for job in (Job("shuffled", "carry", "ramp"), Job("python", "drop"), Job("planned")):
