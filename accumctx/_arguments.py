@@ -1,15 +1,39 @@
-"""Checking the tensors that `micro.backward` is given, before they can touch the window."""
+"""Checking what `micro.backward` is given, before it can touch the window."""
 
 from __future__ import annotations
 
+import math
+import numbers
 from collections.abc import Iterable
 from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
 
+from ._batches import is_array
 from ._model import Model
-from ._weights import as_weight
+
+
+def as_weight(weight: Any) -> float:
+    """A number, or a one-element tensor or array, as a float of 0 or more."""
+    value: Any = weight.item() if type(weight) is Tensor and not weight.ndim else weight
+    if type(value) is not int and type(value) is not float:
+        if is_array(value):
+            if math.prod(value.shape) != 1:
+                raise ValueError(
+                    f"weight must be one number, got shape {tuple(value.shape)}. Pass the total "
+                    "that the loss was averaged over, such as weight=mask.sum()."
+                )
+            value = value.item()
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"weight must be a number or a one-element tensor, got {weight!r}.")
+    number = float(value)
+    if not 0 <= number < math.inf:
+        raise ValueError(
+            f"weight must be finite and 0 or more, got {value!r}. Pass the count that the loss "
+            "was averaged over, or weight=0 to skip this batch."
+        )
+    return number
 
 
 def as_loss(loss: Any, weight: SupportsFloat | None, model: Model) -> Tensor:

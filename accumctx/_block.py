@@ -12,12 +12,11 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from . import _entry, _gate, _update
-from ._arguments import as_inputs, as_loss
+from ._arguments import as_inputs, as_loss, as_weight
 from ._errors import AccumulationError, integer
 from ._guards import advice, blocks
 from ._loader import AccumulationLoader
 from ._update import Update
-from ._weights import as_weight
 from ._window import Options
 
 _DEFAULTS = Options(None, None, None)

@@ -9,18 +9,16 @@ from typing import Any
 
 from torch import Tensor
 
+from ._data import PlannedSource, Position, Source
 from ._errors import warn
-from ._position import Bookmark, Mark
-from ._ranks import world
-from ._resumable import PlannedSource
+from ._position import Bookmark
 from ._run import Run
 from ._schedule import Schedule
-from ._sources import SequenceSource, Source
+from ._world import world
 
 FORMAT = 1
 _COUNTERS = ("global_step", "epoch")
 _PLACE = ("rank", "ranks", "source", "tail", "steps", "mark", "carried", "micro_step", "owed")
-_RANK_FREE_SAMPLERS = ("SequentialSampler", "DistributedSampler")
 
 
 def save(run: Run, source: Source, schedule: Schedule) -> dict[str, Any]:
@@ -73,8 +71,29 @@ def _seat(run: Run) -> tuple[int, int]:
     return world()[0], world()[1] if run.group is None else run.group.size
 
 
-def _plain(mark: Mark | None) -> dict[str, Any] | None:
-    return None if mark is None else mark._asdict()
+def _plain(position: Position | None) -> dict[str, Any] | None:
+    """A position under the keys of format 1."""
+    if position is None:
+        return None
+    return {
+        "order": position.source_state,
+        "position": position.index,
+        "begun": position.begun,
+        "exhausted": position.exhausted,
+        "reach": position.known_length,
+    }
+
+
+def _position(plain: dict[str, Any] | None) -> Position | None:
+    if plain is None:
+        return None
+    return Position(
+        source_state=plain["order"],
+        index=plain["position"],
+        begun=plain["begun"],
+        exhausted=plain["exhausted"],
+        known_length=plain["reach"],
+    )
 
 
 def _size(value: Any) -> int:
@@ -92,8 +111,8 @@ def load(run: Run, source: Source, schedule: Schedule, state: Any) -> None:
     bookmark = Bookmark(
         state["global_step"],
         state["epoch"],
-        place["mark"] and Mark(**place["mark"]),
-        [(mark and Mark(**mark), count) for mark, count in place["carried"]],
+        _position(place["mark"]),
+        [(_position(mark), count) for mark, count in place["carried"]],
         place["micro_step"],
         resumed=True,
     )
@@ -104,7 +123,7 @@ def load(run: Run, source: Source, schedule: Schedule, state: Any) -> None:
     elif place["source"] != source.identity():
         bookmark.mark = None  # a new stage may begin between passes
     elif place["rank"] != _seat(run)[0] and bookmark.mark is not None:
-        order, bookmark.mark = bookmark.mark.order or {}, None
+        order, bookmark.mark = bookmark.mark.source_state or {}, None
         if order.get("generators") or "state" in order:
             warn(
                 f"This state is rank {place['rank']}'s, so this rank's loader keeps the generator "
@@ -112,7 +131,7 @@ def load(run: Run, source: Source, schedule: Schedule, state: Any) -> None:
                 "and load a state on each rank, or use a WindowSampler."
             )
     bookmark = _what_can_be_restored(source, bookmark)
-    source.prepare(bookmark)
+    source.prepare(bookmark.mark, bookmark.epoch)
     run.restart(bookmark)
     run.steps_seen = place["steps"]
     run.owed[: len(place["owed"])] = place["owed"]
@@ -171,11 +190,7 @@ def _check_same_split(run: Run, source: Source, schedule: Schedule, place: dict[
     if place["steps"] is not None:
         global_step, saved["steps"] = place["steps"]
         now["steps"] = schedule.steps(global_step)
-    # One rank's state serves all only if the order owes nothing to that rank's own randomness.
-    rank_free = isinstance(source, SequenceSource) or not source.resumable
-    if not rank_free and (
-        hasattr(source.loader, "state_dict") or now.get("sampler") not in _RANK_FREE_SAMPLERS
-    ):
+    if not source.serves_every_rank():
         saved["rank"], now["rank"] = place["rank"], rank
     check_same(saved, now)
 
@@ -183,7 +198,7 @@ def _check_same_split(run: Run, source: Source, schedule: Schedule, place: dict[
 def _what_can_be_restored(source: Source, bookmark: Bookmark) -> Bookmark:
     mark = bookmark.mark
     if not source.resumable:
-        if mark and (mark.exhausted or mark.reach) and mark.reach <= mark.position:
+        if mark and (mark.exhausted or mark.known_length) and mark.known_length <= mark.index:
             return dataclasses.replace(bookmark, mark=mark._replace(exhausted=True))
         warn(
             "This loader has no state_dict() of its own, so its place cannot be restored: the "

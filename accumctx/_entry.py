@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._data import PlannedSource, Source
 from ._errors import AccumulationError
 from ._guards import advice, blocks
 from ._passes import Pass
 from ._position import Slot
-from ._ranks import world
-from ._resumable import PlannedSource
 from ._run import Run
-from ._sources import Source
 from ._track import Track
 from ._watch import Watch
 from ._window import Options, Window
+from ._world import world
 
 Statistics = tuple[list[Tensor], list[Tensor]] | None
 
@@ -37,7 +36,7 @@ def enter(run: Run, source: Source, model: Any, options: Options) -> tuple[Track
     if pass_.ranks is None and (run.ranks or track.model.ranks):
         run.ranks = run.ranks or track.model.ranks
         assert run.ranks is not None
-        pass_.join(run.ranks, run.promised.pop(pass_.length, None))
+        pass_.join(run.ranks, run.promised.pop(pass_.length, None), run.agreed)
     if not slot.entered and pass_.schedule.tail == "drop":
         pass_.void_if_dropped(slot)
 
@@ -70,9 +69,9 @@ def _behind_a_prefetcher(run: Run) -> Pass:
 
 def _check_sampler_is_local(run: Run, source: Source, track: Track) -> None:
     alone = run.ranks is None and track.model.ranks is None and world()[1] > 1
-    if alone and isinstance(source, PlannedSource) and source.sampler._world_size > 1:
+    if alone and isinstance(source, PlannedSource) and source.world_size > 1:
         raise AccumulationError(
-            f"The WindowSampler shares each window among {source.sampler._world_size} ranks, but "
+            f"The WindowSampler shares each window among {source.world_size} ranks, but "
             "nothing averages this model's gradients over them. Pass the DDP or FSDP model to "
             "accumulate(), or build the sampler with rank=0, world_size=1."
         )

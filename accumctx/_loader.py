@@ -6,18 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeVar, overload
 
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
-from . import _checkpoint, _gate, _order
+from . import _checkpoint, _gate
+from ._data import PlannedSource, Source, source_for
 from ._errors import integer
 from ._passes import Pass
 from ._planned import PlannedPass
-from ._ranks import Occasion, Ranks, world
-from ._resumable import PlannedSource, source_for
+from ._ranks import Occasion, Ranks
 from ._run import Run
 from ._schedule import Schedule, Steps, Tail
-from ._sources import Source
 from ._state import GradientState
+from ._world import world
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -109,8 +108,8 @@ class AccumulationLoader(Generic[Batch]):
             bookmark = run.upcoming()
             if bookmark.resumed:
                 run.bookmark = _checkpoint.without_lost_batches(bookmark)
-        source.prepare(bookmark)
-        self._source = source
+        source.prepare(bookmark.mark, bookmark.epoch)
+        self._source, run.agreed = source, {}
 
     def __iter__(self) -> Iterator[Batch]:
         run, source = self._run, self._source
@@ -136,7 +135,7 @@ class AccumulationLoader(Generic[Batch]):
         in_pass = pass_ is not None and pass_.live and not self._run.replaced
         if isinstance(source, PlannedSource):
             if in_pass and isinstance(pass_, PlannedPass):
-                return source.sampler._count(pass_.sampler_epoch())
+                return source.batches_in(pass_.sampler_epoch())
             return len(source.sampler)
         length = len(source.loader)
         if self._schedule.tail == "drop":
@@ -169,29 +168,21 @@ class AccumulationLoader(Generic[Batch]):
 
     def set_epoch(self, epoch: int) -> None:
         """Call `set_epoch` on the loader or, if it has none, on its samplers and its dataset."""
-        loader = self.loader
-        targets = [loader]
-        if not hasattr(loader, "set_epoch"):
-            targets = _order.samplers(loader)
-            if isinstance(loader, DataLoader):
-                targets.append(loader.dataset)
-        for target in targets:
-            if hasattr(target, "set_epoch"):
-                target.set_epoch(epoch)
+        self._source.set_epoch(epoch)
 
     def total_steps(self, epochs: SupportsIndex = 1) -> int:
         """The updates that `epochs` passes make from the start. With `group=`, a collective."""
         epochs = integer("epochs", epochs, 0)
         source, run = self._source, self._run
         if isinstance(source, PlannedSource):
-            return source.sampler._windows * epochs
+            return source.windows * epochs
         own = length = source.length()
         if run.group is not None and run.group.size > 1:
             row = [-1 if length is None else length]
             lengths = run.group.gather(Occasion.COUNTING_TOTAL_STEPS, row)[0]
             length = None if min(lengths) < 0 else int(max(lengths))
         elif length is not None:
-            length = source.agreed.get(length, length)
+            length = run.agreed.get(length, length)
         if length is None:
             raise TypeError(
                 f"total_steps() needs a trusted length, and {type(self.loader).__name__} "
@@ -199,7 +190,7 @@ class AccumulationLoader(Generic[Batch]):
                 "number of updates yourself and stop on loader.state.global_step."
             )
         total = self._schedule.total_steps(length, epochs)
-        if run.group is None and world()[1] > 1 and own not in source.agreed:
+        if run.group is None and world()[1] > 1 and own not in run.agreed:
             run.promised[own] = max(run.promised.get(own, (0, 0)), (epochs, total))
         return total
 

@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from . import _private
 from ._errors import AccumulationError
 from ._parallel import Sharded, Unwrapped, Wrapper, find_wrappers, refuse_parts, refuse_unknown
-from ._ranks import Ranks, world
+from ._ranks import Ranks
+from ._world import world
 
 Part = nn.Module | Tensor
 HALVES = (torch.float16, torch.bfloat16)

@@ -7,13 +7,13 @@ import threading
 from collections.abc import Generator, Iterator
 from typing import Any, get_args
 
+from ._batches import arrays_in
+from ._data import END, Position, Reader, Source
 from ._errors import AccumulationError
-from ._position import Bookmark, Mark, Slot
-from ._ranks import Occasion, Ranks, world
-from ._reader import END, Reader
+from ._position import Bookmark, Slot
+from ._ranks import Occasion, Ranks
 from ._schedule import Schedule, Tail
-from ._sources import Source
-from ._weights import arrays_in
+from ._world import world
 
 SAME_STEPS = "Give wrap() the same steps= and tail= on every rank."
 SAME_PLACE = (
@@ -41,9 +41,11 @@ class Pass:
         self.start = bookmark.mark if bookmark.resumed else None
         self.carried = bookmark.carried
         self.start_micro_step = bookmark.micro_step
-        self.following: Mark | None = None  # the start of the next pass, once this one has ended
+        self.following: Position | None = (
+            None  # the start of the next pass, once this one has ended
+        )
         self.identity = source.identity()
-        self.reach = self.start.reach if self.start else 0
+        self.reach = self.start.known_length if self.start else 0
         self._set_length(source.length())
         self._first_polled = 0
         self._has_peers = world()[1] > 1
@@ -63,11 +65,11 @@ class Pass:
         reader = self._reader = source.open(self.start)
         if self.ranks is None:  # a sampler that packs its batches anew may have changed it
             self._set_length(reader.length)
-        reader.length = self.length
+        reader.expect(self.length)
         if self.start is None or not self.start.begun:
-            self.start = Mark(reader.start_order or reader.snapshot())
-        yield from self._own_batches(reader, self.start.position)
-        self.following = Mark(source.between_passes(reader), begun=False)
+            self.start = Position(reader.start_state or reader.snapshot())
+        yield from self._own_batches(reader, self.start.index)
+        self.following = Position(source.between_passes(reader), begun=False)
 
     def close(self) -> None:
         if self._reader is not None:
@@ -122,7 +124,7 @@ class Pass:
             if slot.last:
                 break
         # Run the loader to its end, as a plain loop would: stateful ones depend on it.
-        while reader.length is not None and reader.position <= reader.length:
+        while reader.length is not None and reader.taken <= reader.length:
             if reader.take() is END:
                 break
         self._check_length(reader)
@@ -136,8 +138,8 @@ class Pass:
         return self.longest is None or index + steps <= self.longest
 
     def _check_length(self, reader: Reader) -> None:
-        if reader.length is not None and reader.position != reader.length:
-            got = "more" if reader.position > reader.length else reader.position
+        if reader.length is not None and reader.taken != reader.length:
+            got = "more" if reader.taken > reader.length else reader.taken
             raise AccumulationError(
                 f"len(loader) is {reader.length}, but it yielded {got} batches, so the last window "
                 "ends in the wrong place. Correct its sampler's __len__, or remove it, so that "
@@ -212,10 +214,11 @@ class Pass:
         """Undo a short rank's first batch, if no other rank could fill the window either."""
         slot.filler |= slot.index == 0 and not self._fits(0, slot.steps)
 
-    def join(self, ranks: Ranks, promised: tuple[int, int] | None) -> None:
+    def join(self, ranks: Ranks, promised: tuple[int, int] | None, agreed: dict[int, int]) -> None:
         """The pass's one collective: check that the ranks agree, and learn the longest length.
 
         `promised` is the epochs and the answer of a `total_steps` that knew only this rank.
+        `agreed` is given the longest length, under this rank's own.
         """
         slot = self.slot
         assert slot is not None
@@ -249,7 +252,8 @@ class Pass:
                 )
         self.ranks, self.longest, self._first_polled = ranks, longest, int(max(indices))
         if self.length is not None and longest is not None:
-            self._source.agreed = {self.length: longest}
+            agreed.clear()
+            agreed[self.length] = longest
         if slot.index >= 0:
             self._place(slot)
 
@@ -273,10 +277,10 @@ class Pass:
                 "init_process_group, or pass rank= and world_size= of the data-parallel group."
             )
 
-    def mark_after(self, slot: Slot) -> Mark:
+    def mark_after(self, slot: Slot) -> Position:
         """The point that follows a closing slot."""
         reach = self.reach if self.longest is None else self.longest
-        return Mark(slot.order, slot.index + 1, True, slot.exhausted, reach)
+        return Position(slot.order, slot.index + 1, True, slot.exhausted, reach)
 
     def restart_after(self, slot: Slot) -> None:
         """Nothing up to this closing slot will ever need a replay."""
@@ -285,12 +289,12 @@ class Pass:
     def reached_its_end(self) -> bool:
         return bool(self.following or (self.slot is not None and self.slot.last))
 
-    def unfinished(self) -> list[tuple[Mark | None, int]]:
+    def unfinished(self) -> list[tuple[Position | None, int]]:
         """The batches of the unfinished window, for the next pass to carry."""
         slot = self.slot
         if slot is None or slot.index < 0 or self.start is None:
             return self.carried
-        count = slot.index + (slot.entered or self.reached_its_end()) - self.start.position
+        count = slot.index + (slot.entered or self.reached_its_end()) - self.start.index
         return [*self.carried, (self.start, count)] if count > 0 else self.carried
 
 

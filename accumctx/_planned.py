@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from ._data import END, PlannedSource, Reader
 from ._passes import Pass
 from ._position import Slot
-from ._reader import END, Reader
-from ._resumable import PlannedSource
 
 
 class PlannedPass(Pass):
@@ -18,7 +16,7 @@ class PlannedPass(Pass):
     def _own_batches(self, reader: Reader, index: int) -> Iterator[Any]:
         if self.training:  # since a replayed batch
             self._advance_sampler()
-        windows = self._source.sampler._windows
+        windows = self._source.windows
         while (batch := reader.take()) is not END:
             planned = reader.note
             slot = Slot(index, planned.micro_step, planned.steps, self.global_step)
@@ -38,8 +36,7 @@ class PlannedPass(Pass):
         pass
 
     def sampler_epoch(self) -> int:
-        order = self.start.order if self.start and self.start.begun else None
-        return int(order["epoch"]) if order else self._source.sampler._epoch
+        return self._source.epoch_at(self.start)
 
     def begin_training(self, global_step: int) -> None:
         super().begin_training(global_step)
@@ -47,12 +44,7 @@ class PlannedPass(Pass):
             self._advance_sampler()
 
     def _advance_sampler(self) -> None:
-        sampler = self._source.sampler
-        if sampler._epoch == self.sampler_epoch():
-            sampler._epoch += 1
+        self._source.advance_past(self.sampler_epoch())
 
     def _sampler_row(self) -> list[int]:
-        sampler = self._source.sampler
-        settings = self.identity, sampler._batch_size, sampler._max_tokens, self.sampler_epoch()
-        checksum = zlib.crc32(repr(settings).encode())
-        return [checksum, sampler._rank, sampler._world_size]
+        return list(self._source.fingerprint(self.sampler_epoch()))

@@ -1,11 +1,11 @@
-"""Plain records of where a run stands: the current batch, a point in the data, a pass's start."""
+"""Plain records of where a run stands: the current batch, and a pass's start."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-Order = dict[str, Any]  # what a source needs to repeat a pass: plain data of its own design
+from ._data import Position, SourceState
 
 
 class Slot:
@@ -16,7 +16,7 @@ class Slot:
     filler = False
     count: int | str | None = None  # samples, or why they cannot be counted; None: not counted
     tensors: list[Any] | None = None  # kept in the first window only, to look for ignored labels
-    order: Order | None = None  # the source's state just after a closing batch
+    order: SourceState | None = None  # the source's state just after a closing batch
     exhausted = False  # that state was taken after this rank's data had ended
     entered = False  # a block was entered on this batch
     interrupted = False  # the latest such block ended in an exception
@@ -31,25 +31,15 @@ class Slot:
         self.remaining = steps - micro_step - 1  # batches that the window is still expected to get
 
 
-class Mark(NamedTuple):
-    """A point in a loader's data from which reading can start again."""
-
-    order: Order | None
-    position: int = 0  # batches of the pass behind it, filler included
-    begun: bool = True  # False: between passes, where the next order is yet to be drawn
-    exhausted: bool = False  # this rank has no data left in the pass
-    reach: int = 0  # batches that the pass is known to have on its longest rank
-
-
 @dataclass
 class Bookmark:
     """How a pass starts. A checkpoint is the bookmark of the pass that a resume makes."""
 
     global_step: int = 0
     epoch: int = 0
-    mark: Mark | None = None
+    mark: Position | None = None
     # The unfinished window's batches from earlier passes, as (start, how many).
     # The start is None where the loader has since been replaced.
-    carried: list[tuple[Mark | None, int]] = field(default_factory=list)
+    carried: list[tuple[Position | None, int]] = field(default_factory=list)
     micro_step: int = 0
     resumed: bool = False  # from a checkpoint: seek to `mark`, and replay `carried` first

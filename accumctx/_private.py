@@ -1,12 +1,11 @@
-"""Every private torch API that the package calls. tests/test_private.py and tests/ranks pin them.
+"""The private torch APIs that the core calls. Tests pin each of them.
 
 One more is answered rather than called: see `_step_supports_amp_scaling` in `_gate`.
 """
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,12 +14,8 @@ from torch.autograd.graph import _engine_run_backward
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.overrides import has_torch_function_unary
 from torch.utils._foreach_utils import _group_tensors_by_device_and_dtype
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader
 
 BatchNorm = _BatchNorm
-DispatchMode = TorchDispatchMode
 RunningNorm = _NormBase  # BatchNorm and InstanceNorm: the layers that may keep statistics
 
 # A parameter, its gradient, the tensor that counts writes to that gradient, and the count.
@@ -110,14 +105,6 @@ def multiply(tensors: list[Tensor], factor: float | Tensor) -> None:
         torch._foreach_mul_(group, factor.to(factor.device if factor.is_cpu else device, wide))  # type: ignore[arg-type]
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
-    return tree_map_only(Tensor, function, batch)
-
-
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
-
-
 def note_optimizer_stepped(scheduler: Any) -> None:
     """Spare a scheduler torch's warning that it runs first, after a resume or behind a gate."""
     if getattr(scheduler, "optimizer", None) is not None:
@@ -142,47 +129,6 @@ def is_scaled(loss: Tensor, scaler: Any) -> bool:
     if scaler._scale is None or type(loss.grad_fn).__name__ != "MulBackward0":
         return False
     return getattr(loss.grad_fn, "_saved_other", None) is scaler._scale
-
-
-# DataLoader
-
-
-def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
-    sampler: Iterable[Any] = loader._index_sampler
-    return sampler
-
-
-def has_live_workers(loader: DataLoader[Any]) -> bool:
-    """Whether the next pass reuses persistent workers, and so draws no seed for them."""
-    return bool(loader.persistent_workers and loader._iterator is not None)
-
-
-def iterate_with(loader: DataLoader[Any], indices: Iterable[Any], *, cold: bool) -> Iterator[Any]:
-    """One pass of `loader` over `indices` in place of its sampler; `cold` starts new workers."""
-    twin = copy.copy(loader)
-    vars(twin)["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
-    if cold:
-        twin._iterator = None
-    if twin._iterator is not None:
-        twin._iterator._index_sampler = indices
-    iterator = iter(twin)
-    if twin._iterator is not None:
-        twin._iterator._index_sampler = loader._index_sampler
-        loader._iterator = twin._iterator
-    return iterator
-
-
-def pass_token(iterator: object) -> object:
-    """An object that is replaced when a persistent iterator is rewound, else None."""
-    if getattr(iterator, "_persistent_workers", False):
-        return getattr(iterator, "_sampler_iter", None)
-    return None
-
-
-def follow(loader: object, iterator: Any) -> None:
-    """Point a StatefulDataLoader's state back at `iterator`: it follows the newest one."""
-    if isinstance(loader, DataLoader) and type(loader._iterator) is type(iterator):
-        loader._iterator = iterator
 
 
 # DistributedDataParallel

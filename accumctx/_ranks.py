@@ -28,13 +28,6 @@ class Occasion(enum.IntEnum):
     COUNTING_TOTAL_STEPS = 5
 
 
-def world() -> tuple[int, int]:
-    """This process's rank and the number of processes."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return 0, 1
-
-
 def collective_device(config: str, preferred: torch.device | None) -> torch.device:
     """The device for a group whose backends are `config`, such as "cpu:gloo,cuda:nccl"."""
     types = [pair.split(":")[0] for pair in config.split(",")]

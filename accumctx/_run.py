@@ -44,6 +44,7 @@ class Run:
         self.alone = False  # `check` runs on one process, whatever the others do
         # By this rank's length: the epochs and answer of a total_steps() that knew no other's.
         self.promised: dict[int | None, tuple[int, int]] = {}
+        self.agreed: dict[int, int] = {}  # this rank's length: the longest rank's
         self.reducer_armed = False  # a closing forward may have had no backward
         self._met: Slot | None = None  # the last closing batch that this rank reported missing
         self._others_gathering = False
@@ -101,7 +102,7 @@ class Run:
         self.training, self.replaced = pass_, False
         pass_.begin_training(self.global_step)
         if pass_.slot is not None:
-            self.skipped_at_start = pass_.slot.index - (pass_.start.position if pass_.start else 0)
+            self.skipped_at_start = pass_.slot.index - (pass_.start.index if pass_.start else 0)
         if abandoned and not pass_.bookmark.micro_step:
             if not self._leave_unfinished(
                 "The last pass was left in mid-window,",

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
-from .. import _order, _private
+from .. import _private
 from .._errors import warn
+from .._guesses import loaders
 from .._model import HALVES, leaves_of
 from .._passes import Pass
 from .._position import Slot
@@ -87,7 +88,7 @@ def on_omitted_weight(run: Run, arrays: list[Any]) -> None:
 def on_training_pass(run: Run, pass_: Pass, loader: Any) -> None:
     if pass_.thread != threading.get_ident() and run.skipped_at_start > 0:
         on_read_ahead(run)
-    for sampler in _order.samplers(loader):
+    for sampler in loaders.samplers(loader):
         if isinstance(sampler, DistributedSampler):
             dataset: Any = sampler.dataset
             if (repeats := sampler.total_size - len(dataset)) > 0:

@@ -14,6 +14,10 @@ from collections.abc import Iterator, Sequence
 _POOL_WINDOWS = 50  # windows that are sorted together under group_by_length
 
 
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
 def shuffled(size: int, seed: str) -> Iterator[int]:
     """A Fisher-Yates shuffle of range(size) that does each swap only when it is asked for."""
     draw = random.Random(seed).random
@@ -57,7 +61,7 @@ def deal(
     """Each rank's micro-batches, the same number for all. An empty one stands for filler."""
     cap = batch_size or len(window)
     if lengths is None:
-        count = -(-len(window) // (cap * ranks)) * ranks
+        count = ceil_div(len(window), cap * ranks) * ranks
         small, larger = divmod(len(window), count)
         samples = iter(window)
         batches = [list(itertools.islice(samples, small + (n < larger))) for n in range(count)]

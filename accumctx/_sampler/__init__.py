@@ -1,29 +1,33 @@
-"""`WindowSampler`: windows that do not depend on how they are split."""
+"""`WindowSampler`: windows that do not depend on how they are split.
+
+The class is defined here because pickles name it as `accumctx._sampler.WindowSampler`. They hold
+its fields too, so those keep their names. Its underscored parts serve `_data.planned`.
+"""
 
 from __future__ import annotations
 
 import itertools
 import zlib
-from array import array
 from collections.abc import Iterator, Sized
-from typing import Any, NamedTuple, SupportsIndex
+from contextlib import contextmanager
+from typing import NamedTuple, SupportsIndex
 
-import torch
 from torch.utils.data import Sampler
 
-from . import _packing
-from ._errors import integer
-from ._ranks import world
+from .._errors import integer
+from .._world import world
+from . import packing
+from .lengths import as_lengths
 
 
 class Planned(NamedTuple):
     """One micro-batch of this rank."""
 
     indices: list[int]
-    window: int
-    micro_step: int
-    steps: int
-    filler: bool
+    window: int  # its window's number in the epoch
+    micro_step: int  # its place in that window
+    steps: int  # micro-batches in that window
+    filler: bool  # the window has no samples left for this rank, so this repeats one at weight 0
 
 
 class WindowSampler(Sampler[list[int]]):
@@ -73,20 +77,21 @@ class WindowSampler(Sampler[list[int]]):
             setting = "group_by_length=True" if group_by_length else f"max_tokens={max_tokens}"
             raise ValueError(f"{setting} needs each sample's length: pass lengths=.")
         self._lengths = (
-            None if lengths is None else _as_lengths(lengths, self._size, self._max_tokens)
+            None if lengths is None else as_lengths(lengths, self._size, self._max_tokens)
         )
         self._group_by = self._lengths if group_by_length else None
         self._shuffle = bool(shuffle)
         self._seed = integer("seed", seed, None)
+        # An epoch's samples, and its windows.
         self._used = self._size - (self._size % self._window_size if drop_last else 0)
-        self._windows = -(-self._used // self._window_size)
+        self._windows = packing.ceil_div(self._used, self._window_size)
         self._rank = integer("rank", world()[0] if rank is None else rank, 0)
         self._world_size = integer("world_size", world()[1] if world_size is None else world_size)
         if self._rank >= self._world_size:
             raise ValueError(
                 f"rank must be less than world_size={self._world_size}, got {self._rank}."
             )
-        # Everything that the windows depend on, bar the epoch.
+        # Everything that the windows depend on, bar the epoch. Checkpoints hold these keys.
         self._identity = {
             "dataset size": self._size,
             "window_size": self._window_size,
@@ -98,7 +103,7 @@ class WindowSampler(Sampler[list[int]]):
         }
         self._epoch = 0
         self._counted: tuple[int, int] | None = None  # an epoch and its micro-batches
-        self._lent: Iterator[list[int]] | None = None  # from `wrap`, for the next pass to start
+        self._lent: Iterator[list[int]] | None = None  # see `_following`
 
     def set_epoch(self, epoch: SupportsIndex) -> None:
         """Choose the next pass's order. Under `wrap` there is no need to."""
@@ -119,61 +124,38 @@ class WindowSampler(Sampler[list[int]]):
             f"rank={self._rank}, world_size={self._world_size})"
         )
 
+    def _advance_past(self, epoch: int) -> None:
+        """Move on from `epoch`, unless `set_epoch` has already chosen another."""
+        if self._epoch == epoch:
+            self._epoch += 1
+
+    @contextmanager
+    def _following(self, plan: Iterator[list[int]]) -> Iterator[None]:
+        """Make the pass that starts inside yield `plan`, which may begin in mid-epoch."""
+        self._lent = plan
+        try:
+            yield
+        finally:
+            self._lent = None
+
     def _count(self, epoch: int) -> int:
+        """This rank's micro-batches in `epoch`. Under `max_tokens` that takes planning it all."""
         if self._max_tokens is None:
             at_once = (self._batch_size or self._window_size) * self._world_size
-            full, short = divmod(self._used, self._window_size)
-            return full * -(-self._window_size // at_once) + -(-short // at_once)
+            full_windows, left_over = divmod(self._used, self._window_size)
+            steps = packing.ceil_div(self._window_size, at_once)
+            return full_windows * steps + packing.ceil_div(left_over, at_once)
         if self._counted is None or self._counted[0] != epoch:
             self._counted = epoch, sum(1 for _ in self._plan(epoch))
         return self._counted[1]
 
     def _plan(self, epoch: int, first_window: int = 0) -> Iterator[Planned]:
+        """This rank's micro-batches in `epoch`, from `first_window` on."""
         seed = f"{self._seed}/{epoch}" if self._shuffle else None
-        windows = _packing.windows(self._size, self._used, self._window_size, seed, self._group_by)
+        windows = packing.windows(self._size, self._used, self._window_size, seed, self._group_by)
         for number, window in itertools.islice(enumerate(windows), first_window, None):
-            hand = _packing.deal(
+            hand = packing.deal(
                 window, self._world_size, self._batch_size, self._lengths, self._max_tokens
             )[self._rank]
             for micro_step, batch in enumerate(hand):
-                yield Planned(batch or window[:1], number, micro_step, len(hand), not batch)
-
-
-def _as_lengths(lengths: Any, size: int, max_tokens: int | None) -> array[int]:
-    """A checked copy at four bytes a sample."""
-    if not isinstance(lengths, Sized):
-        raise TypeError(f"lengths must be a list, an array or a tensor, got {lengths!r}.")
-    given: Any = lengths
-    if len(given) != size:
-        raise ValueError(f"lengths has {len(given)} entries, but data has {size} samples.")
-    if not size:
-        return array("i")
-    try:
-        packed = _pack(given)
-    except (TypeError, OverflowError) as error:
-        raise TypeError(
-            f"lengths must be one integer below 2**31 for each sample: {error}"
-        ) from None
-    view = torch.frombuffer(packed, dtype=torch.int32)
-    shortest, longest = map(int, view.aminmax())
-    if shortest < 0:
-        raise ValueError(f"lengths[{packed.index(shortest)}] is {shortest}; it must be 0 or more.")
-    if max_tokens is not None and longest > max_tokens:
-        raise ValueError(
-            f"lengths[{packed.index(longest)}] is {longest}, more than max_tokens={max_tokens}. "
-            "Truncate or remove that sample, or raise max_tokens."
-        )
-    return packed
-
-
-def _pack(lengths: Any) -> array[int]:
-    if isinstance(lengths, torch.Tensor):
-        plain = lengths.dtype in (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-    else:
-        plain = getattr(getattr(lengths, "dtype", None), "kind", None) in ("i", "u")
-    if not (plain and lengths.ndim == 1 and max(int(lengths.max()), -int(lengths.min())) < 2**31):
-        return array("i", lengths.tolist() if hasattr(lengths, "tolist") else lengths)
-    packed = array("i", [0]) * len(lengths)
-    view = torch.frombuffer(packed, dtype=torch.int32)
-    (view if isinstance(lengths, torch.Tensor) else view.numpy())[:] = lengths
-    return packed
+                yield Planned(batch or window[:1], number, micro_step, len(hand), filler=not batch)

@@ -1,23 +1,17 @@
-"""`check`: why does my split differ from my big batch?"""
+"""The reasoning behind `check`: how far a split is from the big batch, and why."""
 
 from __future__ import annotations
 
 import math
-import textwrap
-from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, SupportsIndex
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import Dataset, default_collate
+from torch import Tensor
 
-from ._errors import integer
-from ._guards.advice import listed
-from ._parallel import is_dtensor
-from ._trials import Trial, in_float64
+from .._guards.advice import listed
+from .trials import Trial, model_in_float64
 
 # Coarsest first. Each is well above what rounding gives a correct model with a short window.
 _TOLERANCES = (
@@ -29,130 +23,49 @@ _TOLERANCES = (
 _FIT_COORDINATES = 1 << 16  # of each micro-batch's gradient, kept for fitting weights
 
 
-@dataclass(frozen=True)
-class CheckReport:
-    """What `check` found. Print it for the diagnosis.
-
-    Attributes:
-        ok: The split gives the big batch's gradient, up to rounding.
-        relative_error: The norm of their difference, over the norm of the big batch's.
-        causes: Any of "batch_norm", "randomness", "weight", "coupled_loss" and "precision".
-    """
-
-    ok: bool
-    relative_error: float
-    causes: list[str]
-    _diagnosis: str = field(default="", repr=False)
-
-    def __str__(self) -> str:
-        return self._diagnosis
-
-
-def check(
-    model: nn.Module,
-    loss_fn: Callable[[Any, Any], Any],
-    samples: Iterable[Any] | Dataset[Any],
-    batch_size: SupportsIndex,
-    *,
-    collate_fn: Callable[[list[Any]], Any] | None = None,
-) -> CheckReport:
-    """Compare the gradient of `samples` as one batch and in micro-batches, and explain a gap.
-
-    Parameters, gradients, buffers, train/eval modes and the RNG are left as they were.
-
-    >>> model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
-    >>> check(model, lambda model, x: model(x).exp().mean(), torch.randn(16, 3), 4).causes
-    ['batch_norm']
-
-    Args:
-        model: The module, in the mode in which it trains.
-        loss_fn: `loss_fn(model, batch)` returns the mean loss, or `(loss, weight)`.
-        samples: One window's samples, few enough to fit in memory as one batch.
-        batch_size: Samples in each micro-batch.
-        collate_fn: Makes a batch from a list of samples; by default torch's own.
-    """
-    size, items = integer("batch_size", batch_size), _as_list(samples)
-    chunks = [items[start : start + size] for start in range(0, len(items), size)]
-    trial = Trial(_checked(model), loss_fn, chunks, collate_fn or default_collate)
-    error, tolerance = _error(trial), _tolerance(trial)
-    ok = error <= tolerance
-    headline = (
-        f"{len(items)} samples in micro-batches of {size} {'match' if ok else 'differ from'} the "
-        f"big batch: relative error {error:.1e}, tolerance {tolerance:.0e}."
-    )
-    causes, remark = ({}, "") if ok else _explain(trial, tolerance)
-    findings = [f"{cause}: {text}" for cause, text in causes.items()] + [remark] * bool(remark)
-    lines = [textwrap.fill(f"- {text}", 100, subsequent_indent="  ") for text in findings]
-    return CheckReport(ok, error, list(causes), "\n".join([headline, *lines]))
-
-
-def _as_list(samples: Any) -> list[Any]:
-    indexed = hasattr(samples, "__len__") and not isinstance(samples, Iterable)
-    if isinstance(samples, Mapping) or not (indexed or isinstance(samples, Iterable)):
-        raise TypeError(f"samples must be a list of samples, got {type(samples).__name__}.")
-    items = [samples[n] for n in range(len(samples))] if indexed else list(samples)
-    if not items:
-        raise ValueError("samples is empty. Pass one window's samples.")
-    return items
-
-
-def _checked(model: Any) -> nn.Module:
-    if isinstance(model, DistributedDataParallel):
-        model = model.module
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a module, got {model!r}. Put several in an nn.ModuleList.")
-    params = list(model.parameters())
-    if any(map(is_dtensor, params)) or any(
-        isinstance(module, DistributedDataParallel) for module in model.modules()
-    ):
-        raise ValueError("model is distributed, and check() runs on one process. Pass a plain one.")
-    if any(map(nn.parameter.is_lazy, params)):
-        raise ValueError("model has lazy parameters. Run one forward before check().")
-    if not any(param.requires_grad for param in params):
-        raise ValueError("model has no parameter that requires grad, so no gradient to compare.")
-    return model
-
-
 def _distance(found: Tensor, wanted: Tensor) -> float:
+    """The norm of the difference, relative to that of `wanted`, which may be 0."""
     gap = float((found - wanted).norm())
-    return gap and gap / (float(wanted.norm()) or math.ulp(0))
+    return gap / (float(wanted.norm()) or math.ulp(0))
 
 
-def _error(trial: Trial) -> float:
-    return _distance(trial.split(), trial.whole()[0])
+def split_error(trial: Trial) -> float:
+    """How far the accumulated gradient is from the big batch's."""
+    return _distance(trial.split(), trial.whole().gradient)
 
 
-def _tolerance(trial: Trial) -> float:
+def tolerance_for(trial: Trial) -> float:
     """By the coarsest dtype that gradients pass through, as under autocast."""
     dtypes = trial.observe().dtypes | {p.dtype for p in trial.model.parameters() if p.requires_grad}
     return next((limit for dtype, limit in _TOLERANCES if dtype in dtypes), 1e-4)
 
 
-def _explain(trial: Trial, tolerance: float) -> tuple[dict[str, str], str]:
+def explain(trial: Trial, tolerance: float) -> tuple[dict[str, str], str]:
     """Take the suspects out one at a time. Returns each cause's text, and what is unexplained."""
     causes: dict[str, str] = {}
-    gradient = trial.whole()[0]
+    gradient = trial.whole().gradient
     if not (gradient.isfinite().all() and trial.split().isfinite().all()):
         return _explain_nonfinite(gradient)
-    if _distance(trial.whole()[0], gradient) > tolerance:
+    if _distance(trial.whole().gradient, gradient) > tolerance:
         return causes, (
             "This cannot be explained: the same batch and seed give a different gradient each "
             "time. Look for state that outlives a call, such as a counter, a queue or a generator."
         )
 
-    if _distance(replace(trial, seed=1).whole()[0], gradient) > tolerance:
-        layers = listed(list(trial.observe().random_layers)) or "Python's or NumPy's generator"
+    if _distance(replace(trial, seed=1).whole().gradient, gradient) > tolerance:
+        layers = listed(trial.observe().random_layers) or "Python's or NumPy's generator"
         causes["randomness"] = (
             f"Random draws ({layers}) fall differently on each split. The run is statistically "
             "the same, and nothing needs fixing; to compare curves exactly, set dropout to 0."
         )
     trial = replace(trial, pin_randomness=True)
-    still = _distance(replace(trial, seed=1).whole()[0], trial.whole()[0]) <= tolerance
-    error = _error(trial)
+    reseeded = replace(trial, seed=1).whole().gradient
+    draws_are_pinned = _distance(reseeded, trial.whole().gradient) <= tolerance
+    error = split_error(trial)
 
     if error > tolerance and (layers := listed(trial.observe().batch_norms)):
         trial = replace(trial, freeze_norms=True)
-        before, error = error, _error(trial)
+        before, error = error, split_error(trial)
         if error <= tolerance or abs(before - error) > tolerance:
             causes["batch_norm"] = (
                 f"BatchNorm ({layers}) normalises each micro-batch by its own statistics. Use "
@@ -160,16 +73,17 @@ def _explain(trial: Trial, tolerance: float) -> tuple[dict[str, str], str]:
             )
 
     if error > tolerance:  # a NaN, from draws held at a bad value, explains nothing
-        trial, finer = _more_precise(trial)
-        if finer <= tolerance or abs(error - finer) > max(tolerance, error / 4):
+        trial, precise_error = _more_precise(trial)
+        if precise_error <= tolerance or abs(error - precise_error) > max(tolerance, error / 4):
             causes["precision"] = (
-                f"Rounding: with more precision the error falls from {error:.1e} to {finer:.1e}. "
+                f"Rounding: with more precision the error falls from {error:.1e} to "
+                f"{precise_error:.1e}. "
                 "For bf16 or fp16 parameters pass accumulate(..., sum_dtype=torch.float32); "
                 "otherwise compute the sensitive part of the model or the loss in a wider dtype."
             )
-        if finer > tolerance:
-            causes.update(_weight_or_coupling(trial, _tolerance(trial)))
-    if not still and "coupled_loss" in causes:  # draws for each sample look the same
+        if precise_error > tolerance:
+            causes.update(_weight_or_coupling(trial, tolerance_for(trial)))
+    if not draws_are_pinned and "coupled_loss" in causes:  # draws for each sample look the same
         del causes["coupled_loss"]
         return causes, "The draws could not be held still, so they may hide another cause."
     if causes:
@@ -191,20 +105,22 @@ def _explain_nonfinite(gradient: Tensor) -> tuple[dict[str, str], str]:
 
 
 def _more_precise(trial: Trial) -> tuple[Trial, float]:
+    """The trial in float64 or, failing that, with gradients summed in float32; and its error."""
     with suppress(RuntimeError, TypeError):  # the loss fixes a dtype, or the model cannot be copied
-        wide = replace(trial, model=in_float64(trial.model), double_inputs=True)
-        gradient = wide.whole()[0]
+        wide = replace(trial, model=model_in_float64(trial.model), double_inputs=True)
+        gradient = wide.whole().gradient
         if gradient.any():  # else loss_fn ignores the model that it is given
             return wide, _distance(wide.split(), gradient)
     summed = replace(trial, sum_dtype=torch.float32)
-    return summed, _error(summed)
+    return summed, split_error(summed)
 
 
 def _weight_or_coupling(trial: Trial, tolerance: float) -> dict[str, str]:
     """If some weights make the parts add up to the whole, the given ones were wrong."""
-    shares, residual = _fit(trial, trial.chunks)
+    shares, residual = _fit(trial, trial.micro_batches)
     # Many parts can fit anything in a small model; two cannot.
-    halves, halves_residual = _fit(trial, [trial.chunks[0], trial.samples[len(trial.chunks[0]) :]])
+    first = trial.micro_batches[0]
+    halves, halves_residual = _fit(trial, [first, trial.samples[len(first) :]])
     slack = math.sqrt(tolerance)
     is_mean = abs(float(halves.sum()) - 1) < slack
     is_sum = bool((halves - 1).abs().max() < slack)

@@ -3,59 +3,40 @@
 from __future__ import annotations
 
 import copy
-import random
-import sys
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from . import _order, _private
-from ._block import accumulate
-from ._errors import AccumulationWarning
-from ._guards.advice import batch_norms
-from ._loader import wrap
-from ._model import leaves_of
-from ._weights import as_weight
+from .. import _private, _randomness
+from .._arguments import as_weight
+from .._block import accumulate
+from .._errors import AccumulationWarning
+from .._guards.advice import batch_norms
+from .._loader import wrap
+from .._model import leaves_of
+from . import restoring
+from .observer import Observer
 
 
-class Observer(_private.DispatchMode):
-    """Notes the dtypes and the random operations of a run, and can make the latter constant."""
+class Outcome(NamedTuple):
+    """What one batch gives in plain PyTorch."""
 
-    def __init__(self, pin: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.pin = pin
-        self.dtypes: set[torch.dtype] = set()
-        self.stack: list[str] = ["loss_fn"]  # the layers that are running
-        self.random_layers: dict[str, None] = {}
-        self.batch_norms: list[str] = []  # that used the batch's statistics
+    gradient: Tensor  # of all trained parameters, flat and in float64
+    loss: float
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = dict(kwargs or {}), op.__name__
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
-        if is_random:
-            named = dict(zip(_private.argument_names(op), args, strict=False)) | kwargs
-            rate = "p" if "dropout" in name else "dropout_p" if "attention" in name else "dropout"
-            if "attention" in name or rate in named:  # a fused kernel with a dropout rate
-                is_random = bool(named.get(rate))
-                if is_random and self.pin:
-                    args, kwargs = (), named | {rate: 0.0}
-        result = op(*args, **kwargs)
-        if is_random:
-            self.random_layers[self.stack[-1]] = None
-        if isinstance(result, Tensor):
-            self.dtypes.add(result.dtype)
-            if is_random and self.pin:
-                if name.startswith("randperm"):
-                    return result.sort().values
-                if name.startswith(("rand", "normal", "uniform", "bernoulli", "exponential")):
-                    result.fill_(1 if name.startswith("bernoulli") else 0.5)
-        return result
+
+class Observation(NamedTuple):
+    """What was seen in one forward of the big batch."""
+
+    dtypes: set[torch.dtype]
+    random_layers: list[str]
+    batch_norms: list[str]  # those that used the batch's own statistics
 
 
 @dataclass(frozen=True)
@@ -64,48 +45,49 @@ class Trial:
 
     model: nn.Module
     loss_fn: Callable[[Any, Any], Any]
-    chunks: list[list[Any]]
+    micro_batches: list[list[Any]]  # the samples of each
     collate_fn: Callable[[list[Any]], Any]
     seed: int = 0
     pin_randomness: bool = False  # this also resets buffers between micro-batches
-    freeze_norms: bool = False
-    double_inputs: bool = False
+    freeze_norms: bool = False  # BatchNorm acts as in eval() mode
+    double_inputs: bool = False  # batches are cast to float64
     sum_dtype: torch.dtype | None = None
 
-    def whole(self, samples: list[Any] | None = None) -> tuple[Tensor, float]:
-        """The gradient and the loss of one batch, in plain PyTorch."""
+    def whole(self, samples: list[Any] | None = None) -> Outcome:
+        """Run `samples`, or else all of them, as one batch in plain PyTorch."""
         with self._conditions() as (compute, _):
             loss = compute(self.samples if samples is None else samples)[0]
             loss.backward()  # type: ignore[no-untyped-call]
-            return self._gradient(), float(loss.detach())
+            return Outcome(self._gradient(), float(loss.detach()))
 
     def split(self) -> Tensor:
         """The gradient through accumctx."""
-        loader = wrap(self.chunks, len(self.chunks))
+        loader = wrap(self.micro_batches, len(self.micro_batches))
         loader._run.alone = True
         with self._conditions() as (compute, _), warnings.catch_warnings():
             warnings.simplefilter("ignore", AccumulationWarning)
-            for chunk in loader:
+            for samples in loader:
                 with accumulate(self.model, loader, sum_dtype=self.sum_dtype) as micro:
-                    micro.backward(*compute(chunk))
+                    micro.backward(*compute(samples))
             return self._gradient()
 
     def weights(self) -> list[float]:
+        """The weight that each micro-batch is given."""
         with self._conditions() as (compute, _):
-            return [compute(chunk)[1] for chunk in self.chunks]
+            return [compute(samples)[1] for samples in self.micro_batches]
 
-    def observe(self) -> Observer:
+    def observe(self) -> Observation:
+        """Watch a forward of the big batch."""
         with self._conditions(observe=True) as (compute, observer), ExitStack() as hooks:
             for name, module in self.model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):
-                    _follow(module, name or type(module).__name__, observer.stack, hooks)
+                if not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+                    observer.follow(module, name or type(module).__name__, hooks)
             compute(self.samples)
-            observer.batch_norms = batch_norms(self.model)
-            return observer
+            return Observation(observer.dtypes, [*observer.random_layers], batch_norms(self.model))
 
     @property
     def samples(self) -> list[Any]:
-        return [sample for chunk in self.chunks for sample in chunk]
+        return [sample for samples in self.micro_batches for sample in samples]
 
     def _gradient(self) -> Tensor:
         trained = [param for param in self.model.parameters() if param.requires_grad]
@@ -120,17 +102,19 @@ class Trial:
         """Set the conditions up, and afterwards put back everything that a run can change."""
         observer = Observer(self.pin_randomness)
         with ExitStack() as undo:
-            undo.enter_context(_order.forked_randomness())
+            undo.enter_context(_randomness.forked())
             devices = {param.device for param in self.model.parameters() if not param.is_cpu}
             for device in devices:
                 undo.enter_context(torch.random.fork_rng([device], device_type=device.type))
             undo.enter_context(torch.enable_grad())
             if self.freeze_norms:
                 _freeze_norms(self.model, undo)
-            reset_buffers = _keep_values(self.model, undo)
+            reset_model = restoring.remember(self.model)
+            undo.callback(reset_model)
             borrowed: set[Tensor] = set()
 
             def borrow(params: Any) -> None:
+                """Clear these gradients, and give the caller's back afterwards."""
                 for param in set(params) - borrowed:
                     undo.callback(setattr, param, "grad", param.grad)
                     param.grad = None
@@ -139,10 +123,10 @@ class Trial:
             def compute(samples: list[Any]) -> tuple[Tensor, float]:
                 if self.pin_randomness:
                     _seed(self.seed, devices)
-                    reset_buffers()
+                    reset_model()
                 batch = self.collate_fn(list(samples))
                 if self.double_inputs:
-                    batch = _private.map_tensors(_doubled, batch)
+                    batch = batch_in_float64(batch)
                 loss, weight = _unpack(self.loss_fn(self.model, batch), len(samples))
                 borrow(leaves_of(loss))  # the loss may have parameters of its own
                 return loss, weight
@@ -154,8 +138,13 @@ class Trial:
             yield compute, observer
 
 
-def in_float64(model: nn.Module) -> nn.Module:
+def model_in_float64(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model).double()
+
+
+def batch_in_float64(batch: Any) -> Any:
+    """Cast its floating-point tensors, with a walk that is private to torch."""
+    return tree_map_only(Tensor, _doubled, batch)
 
 
 def _doubled(tensor: Tensor) -> Tensor:
@@ -172,21 +161,10 @@ def _unpack(result: Any, samples: int) -> tuple[Tensor, float]:
 
 
 def _seed(seed: int, devices: set[torch.device]) -> None:
-    torch.default_generator.manual_seed(seed)
+    _randomness.seed(seed)
     for device in devices:
         state = torch.Generator(device).manual_seed(seed).get_state()
         torch.get_device_module(device).set_rng_state(state, device)
-    random.seed(seed)
-    if (numpy := sys.modules.get("numpy.random")) is not None:
-        numpy.seed(seed)
-
-
-def _follow(module: nn.Module, name: str, stack: list[str], hooks: ExitStack) -> None:
-    def leave(*_: Any) -> None:
-        stack.pop()
-
-    hooks.callback(module.register_forward_pre_hook(lambda *_: stack.append(name)).remove)
-    hooks.callback(module.register_forward_hook(leave).remove)
 
 
 def _freeze_norms(model: nn.Module, undo: ExitStack) -> None:
@@ -200,40 +178,3 @@ def _freeze_norms(model: nn.Module, undo: ExitStack) -> None:
                 for name, value in (("running_mean", 0.0), ("running_var", 1.0)):
                     undo.callback(setattr, norm, name, None)
                     setattr(norm, name, like.new_full((norm.num_features,), value))
-
-
-def _keep_values(model: nn.Module, undo: ExitStack) -> Callable[[], None]:
-    """Restore what a forward may change when `undo` closes: parameters, buffers, and attributes
-    such as the mode or the length of a cached table."""
-    modes = [(module, module.training) for module in model.modules()]
-    # A module registers its buffers and layers in dicts among its attributes.
-    registries = [
-        (registry, registry.copy())
-        for module in model.modules()
-        for registry in (vars(module), *vars(module).values())
-        if type(registry) in (dict, OrderedDict, set)
-    ]
-    slots = [
-        (module, name, tensor, tensor.detach().clone())
-        for module in model.modules()
-        for name, tensor in (
-            *module.named_buffers(recurse=False),
-            *module.named_parameters(recurse=False),
-        )
-    ]
-
-    def reset() -> None:
-        for registry, saved in registries:
-            registry.clear()
-            registry.update(saved)
-        for module, training in modes:
-            module.training = training  # a scripted module keeps it elsewhere
-        for module, name, tensor, values in slots:
-            setattr(module, name, tensor)
-            if tensor.shape != values.shape:  # quantization observers resize theirs
-                tensor.data = values.clone()
-            elif tensor.layout is torch.strided and not torch.equal(tensor, values):
-                tensor.data.copy_(values)  # `.data`: the caller may hold a graph that saved it
-
-    undo.callback(reset)
-    return reset

@@ -1,0 +1,49 @@
+"""Opening a user's loader at a position. Nothing here knows of windows, models or gradients.
+
+A `Source` stands for one loader, and opens a `Reader` for each pass over it. A `Position` is a
+point in the data from which a source can open a reader again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from .._guesses import loaders
+from .map_style import MapSource
+from .planned import PlannedSource
+from .position import Position, SourceState
+from .reader import END, Reader
+from .sources import SequenceSource, Source
+from .stateful import StatefulSource
+
+__all__ = ["END", "PlannedSource", "Position", "Reader", "Source", "SourceState", "source_for"]
+
+
+def source_for(loader: Any) -> Source:
+    """The kind of source that restores this loader's place best."""
+    if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+        raise TypeError(f"loader must be iterable, got {loader!r}.")
+    if (found := loaders.find_window_sampler(loader)) is not None:
+        _check_window_ends_survive(found)
+        return PlannedSource(loader, found.sampler)
+    if loaders.has_own_state(loader):
+        return StatefulSource(loader)
+    if loaders.is_map_style(loader) and loader.in_order:
+        return MapSource(loader)
+    if loaders.is_sequence(loader):
+        return SequenceSource(loader)
+    return Source(loader)
+
+
+def _check_window_ends_survive(found: loaders.FoundSampler) -> None:
+    if found.batched_again:
+        raise ValueError(
+            "The WindowSampler is being batched again, so its window ends would be lost. Pass "
+            "it as DataLoader(dataset, batch_sampler=sampler), not as sampler=."
+        )
+    if not getattr(found.holder, "in_order", True):
+        raise ValueError(
+            "in_order=False lets batches cross the WindowSampler's window ends. "
+            "Build the DataLoader with in_order=True."
+        )

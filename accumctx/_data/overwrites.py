@@ -1,0 +1,82 @@
+"""Noticing a stream that writes its next batch over the current one."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _private
+from .._batches import arrays_in
+from .._errors import AccumulationError
+
+
+class Remembered(NamedTuple):
+    """A batch as it was before the next one was read."""
+
+    arrays: list[Any]
+    contents: list[Any] | None  # one for each array; None where they need not be compared
+
+
+class OverwriteCheck:
+    """Raises if reading ahead changes the current batch, as it does with a stream like this:
+
+        for row in rows:
+            buffer.copy_(row)
+            yield buffer
+
+    Comparing values takes a copy of the batch. So it is done on the first look ahead, and after
+    that only while one batch shares memory with the next.
+    """
+
+    def __init__(self) -> None:
+        self._may_reuse_memory = True
+
+    def remember(self, current: Any) -> Remembered:
+        arrays = arrays_in(current)
+        contents = [_contents(array) for array in arrays] if self._may_reuse_memory else None
+        return Remembered(arrays, contents)
+
+    def check(self, before: Remembered, current: Any, following: Any) -> None:
+        # A stream that refills one dict replaces the arrays rather than their values.
+        replaced = list(map(id, arrays_in(current))) != list(map(id, before.arrays))
+        if replaced or _values_changed(before):
+            raise AccumulationError(
+                "Reading one batch ahead, to find the stream's end, overwrote the current batch: "
+                "the stream reuses its buffers, and training would see the wrong data. Yield "
+                'copies (batch.clone()), or use wrap(..., tail="carry"), which reads nothing ahead.'
+            )
+        addresses = set(map(_address, before.arrays))
+        self._may_reuse_memory = any(_address(array) in addresses for array in arrays_in(following))
+
+
+def _values_changed(before: Remembered) -> bool:
+    if before.contents is None:
+        return False
+    return not all(map(_equal, map(_contents, before.arrays), before.contents))
+
+
+def _is_dense(array: Any) -> bool:
+    return type(array) is Tensor and array.layout is torch.strided and not array.is_nested
+
+
+def _address(array: Any) -> int:
+    if isinstance(array, Tensor):
+        return array.data_ptr() if _is_dense(array) else id(array)
+    return int(getattr(array, "__array_interface__", {}).get("data", [id(array)])[0])
+
+
+def _contents(array: Any) -> Any:
+    """Bytes where they are cheap to read (NumPy's writes are not counted), else a write count."""
+    if not isinstance(array, Tensor):
+        values = array.__array__()  # a data frame makes new objects each time, at new addresses
+        return b"" if values.dtype.hasobject and values is not array else values.tobytes()
+    if _is_dense(array) and array.is_cpu:
+        copied = array.detach().clone(memory_format=torch.contiguous_format)
+        return copied.view(-1).view(torch.uint8)  # as bytes, a NaN equals itself
+    return _private.version(array)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    return torch.equal(first, second) if isinstance(first, Tensor) else bool(first == second)

@@ -1,0 +1,136 @@
+"""A loader whose batches a WindowSampler plans."""
+
+from __future__ import annotations
+
+import threading
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+from typing_extensions import override
+
+from .. import _randomness
+from .._errors import AccumulationError
+from .._guesses import loaders
+from .._sampler import Planned, WindowSampler
+from .position import Position, SourceState
+from .reader import END, Reader
+from .sources import Source
+
+
+class PlannedSource(Source):
+    """A loader over a WindowSampler. A reader's `note` is the `Planned` of the batch last taken.
+
+    Any window can be planned again from two numbers, so checkpoints hold only "epoch" and "window"
+    or, between passes, "epoch" and "live_workers".
+    """
+
+    kind = "WindowSampler"
+    resumable = True
+
+    def __init__(self, loader: Any, sampler: WindowSampler) -> None:
+        super().__init__(loader)
+        self.sampler = sampler
+        self._lending = threading.Lock()  # the sampler can hold one pass's plan at a time
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        del state["_lending"]  # a lock cannot be copied
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._lending = threading.Lock()
+
+    # The plan
+
+    @property
+    def windows(self) -> int:
+        """How many windows an epoch has."""
+        return self.sampler._windows
+
+    @property
+    def world_size(self) -> int:
+        """How many ranks share each window."""
+        return self.sampler._world_size
+
+    def batches_in(self, epoch: int) -> int:
+        """How many micro-batches each rank gets in the sampler's `epoch`."""
+        return self.sampler._count(epoch)
+
+    def epoch_at(self, position: Position | None) -> int:
+        """The sampler's epoch in a pass that is read from `position`."""
+        if position is not None and position.begun and position.source_state:
+            return int(position.source_state["epoch"])
+        return self.sampler._epoch
+
+    def advance_past(self, epoch: int) -> None:
+        """A pass trains on `epoch`, so give the next pass a new order, unless the loop has."""
+        self.sampler._advance_past(epoch)
+
+    def fingerprint(self, epoch: int) -> tuple[int, int, int]:
+        """A checksum of what all ranks must agree on, then the sampler's rank and world size."""
+        sampler = self.sampler
+        settings = self.identity(), sampler._batch_size, sampler._max_tokens, epoch
+        return zlib.crc32(repr(settings).encode()), sampler._rank, sampler._world_size
+
+    # As a source
+
+    @override
+    def length(self) -> None:
+        return None  # the plan says where windows and the pass end; counting would be slow
+
+    @override
+    def identity(self) -> dict[str, Any]:
+        return {"kind of loader": self.kind, **self.sampler._identity}
+
+    @override
+    def prepare(self, position: Position | None, epoch: int) -> None:
+        if position is not None and position.source_state is not None:
+            self.sampler.set_epoch(position.source_state["epoch"])
+        elif loaders.is_newly_built(self.sampler._epoch):
+            self.sampler.set_epoch(epoch)
+
+    @override
+    def between_passes(self, reader: Reader) -> SourceState:
+        live_workers = getattr(self.loader, "persistent_workers", False)
+        return {"epoch": self.sampler._epoch, "live_workers": live_workers}
+
+    @override
+    def _open(self, position: Position | None) -> Reader:
+        sampler = self.sampler
+        saved = (position.source_state if position is not None else None) or {}
+        begun = position is not None and position.begun
+        start = saved if begun else {"epoch": sampler._epoch, "window": 0}
+        notes: deque[Planned] = deque()
+
+        def plan() -> Iterator[list[int]]:
+            for planned in sampler._plan(start["epoch"], start["window"]):
+                notes.append(planned)
+                yield planned.indices
+
+        def snapshot(note: Planned | None) -> SourceState:
+            return start if note is None else {**start, "window": note.window + 1}
+
+        # `iter()` draws a seed for the workers. The run that is being resumed drew it before it
+        # was saved, so drawing it again would shift the loop's randomness.
+        seed_was_drawn = begun or saved.get("live_workers", False)
+        with self._lending, sampler._following(plan()):
+            with _randomness.forked() if seed_was_drawn else nullcontext():
+                iterator = iter(self.loader)
+            first = next(iterator, END)  # without workers the sampler starts only now
+        if first is not END and not notes:  # as with a StatefulDataLoader that the loop has loaded
+            raise AccumulationError(
+                "The loader did not start its WindowSampler anew, so window ends are unknown. "
+                "Leave saving and resuming to the wrapped loader's state_dict()."
+            )
+        reader = Reader(iterator, snapshot, 0 if position is None else position.index, notes)
+        reader.put_back(first)
+        return reader
+
+    @override
+    def _samples_fetched(self, reader: Reader) -> int:
+        return len(reader.note.indices)

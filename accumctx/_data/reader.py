@@ -1,0 +1,160 @@
+"""Reading one pass: the next batch, and a careful look ahead."""
+
+from __future__ import annotations
+
+import enum
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .._errors import AccumulationError
+from .overwrites import OverwriteCheck
+from .position import SourceState
+
+
+class _NoBatch(enum.Enum):
+    """Stands where a batch would. None may be a batch, and an enum keeps its identity in a copy."""
+
+    END = enum.auto()
+    UNREAD = enum.auto()
+
+
+END: Any = _NoBatch.END
+_UNREAD: Any = _NoBatch.UNREAD
+
+
+class Reader:
+    """One pass over a loader. It counts the batches, and can tell whether another follows.
+
+    Args:
+        iterator: Yields the batches that are left in the pass.
+        snapshot: Makes the source's state from the note on the batch last taken.
+        taken: How many batches of the pass came before the iterator's first.
+        notes: What the sampler says of each batch. A sampler runs ahead of the workers, so its
+            notes wait in this queue for their batches.
+    """
+
+    def __init__(
+        self,
+        iterator: Iterator[Any],
+        snapshot: Callable[[Any], SourceState | None] = lambda note: None,
+        taken: int = 0,
+        notes: deque[Any] | None = None,
+    ) -> None:
+        self.iterator = iterator
+        self.taken = taken
+        self.length: int | None = None  # batches in the pass; None for a stream
+        self.note: Any = None  # on the batch last taken
+        self.exhausted = False  # the iterator has been seen to end
+        self.iterator_reused = False  # a later pass has been handed the same iterator
+        self.start_state: SourceState | None = None  # see `keep_start_state`
+        self._snapshot = snapshot
+        self._notes = notes
+        self._pass_token = pass_token(iterator)
+        self._ahead = _UNREAD  # a batch, or END, that has been read but not taken
+        self._failure: Exception | None = None  # from looking ahead, for the next `take` to raise
+        self._overwrites = OverwriteCheck()
+
+    # For the pass
+
+    def take(self) -> Any:
+        """The next batch, or END."""
+        batch = self._ahead
+        if batch is _UNREAD:
+            batch = self._pull()
+        else:
+            self._ahead = _UNREAD
+        if batch is not END:
+            self.taken += 1
+            if self._notes:
+                self.note = self._notes.popleft()
+        return batch
+
+    def has_more(self, current: Any) -> bool:
+        """Whether a batch follows `current`. Only a stream has to read it to know."""
+        if self.length is not None:
+            return self.taken < self.length
+        if self._ahead is _UNREAD and self._failure is None and not self.exhausted:
+            self._look_ahead(current)
+        return not self.exhausted
+
+    def snapshot(self) -> SourceState | None:
+        """What is needed to go on after the batch last taken. Ask before looking ahead."""
+        return self._snapshot(self.note)
+
+    def expect(self, length: int | None) -> None:
+        """Take the pass to have `length` batches or, with None, to be a stream."""
+        self.length = length
+
+    # For the source
+
+    def put_back(self, batch: Any) -> None:
+        """Make `batch` the next one to be taken."""
+        self._ahead = batch
+
+    def read_first(self) -> bool:
+        """Read a batch now, which makes a lazy loader draw its order. Says if there was one."""
+        self._ahead = next(self.iterator, END)
+        return self._ahead is not END
+
+    def keep_start_state(self) -> None:
+        """Take the snapshot for the pass's start now, because `read_first` is about to move it."""
+        self.start_state = self.snapshot()
+
+    def mark_exhausted(self) -> None:
+        self.exhausted = True
+
+    def give_way_to(self, later: Reader) -> None:
+        """Another pass has been opened on the same loader while this one is still open."""
+        self.iterator_reused |= later.iterator is self.iterator
+
+    def untaken(self) -> list[Any]:
+        """The batch that was read ahead, if there is one."""
+        return [] if self._ahead is _UNREAD or self._ahead is END else [self._ahead]
+
+    def _pull(self) -> Any:
+        if self._failure is not None:
+            failure, self._failure = self._failure, None
+            try:
+                raise failure
+            finally:
+                del failure  # its traceback holds this frame
+        if self.exhausted:
+            return END
+        token = self._pass_token
+        if self.iterator_reused or (token is not None and pass_token(self.iterator) is not token):
+            # That does no harm if this pass had all of its batches:
+            #     for batch in train:
+            #         if train.state.end_of_dataloader:
+            #             evaluate(train)
+            if self.taken == self.length:
+                self.exhausted = True
+                return END
+            raise AccumulationError(
+                "Another pass over this loader has used this pass's iterator, so batches would be "
+                "lost or repeated. A DataLoader with persistent_workers=True, like a generator, "
+                "has only one. Give the nested loop a loader of its own."
+            )
+        batch = next(self.iterator, END)
+        self.exhausted = batch is END
+        return batch
+
+    def _look_ahead(self, current: Any) -> None:
+        before = self._overwrites.remember(current)
+        try:
+            self._ahead = self._pull()
+        except Exception as failure:  # it belongs to the next batch: let this one train first
+            self._failure = failure
+            return
+        self._overwrites.check(before, current, self._ahead)
+
+
+def pass_token(iterator: object) -> object:
+    """An object that is replaced when persistent workers' iterator is rewound, else None.
+
+    It shows a loop over the unwrapped DataLoader, of which the source knows nothing. Both
+    attributes are private to torch.
+    """
+    if getattr(iterator, "_persistent_workers", False):
+        return getattr(iterator, "_sampler_iter", None)
+    return None

@@ -1,0 +1,142 @@
+"""What a pass needs of any loader: its length, its batches and their sample counts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from typing_extensions import override
+
+from .. import _randomness
+from .._guesses import loaders
+from .._guesses.sample_count import count_samples, count_stacked, cuts_equal_batches, stacks_samples
+from . import order
+from .position import Position, SourceState
+from .reader import END, Reader
+
+
+class Source:
+    """A user's loader, and how to open it.
+
+    This class serves any iterable, whose place cannot be restored. Each subclass serves a kind of
+    loader whose place can be.
+    """
+
+    kind = "stream"  # checkpoints hold these words
+    resumable = False
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self._stacks_samples = stacks_samples(loader)
+        self._open_readers: set[Reader] = set()
+        self._left_over: list[Any] = []  # read ahead by a pass that was left; see `close`
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no open readers: they belong to loops over the original."""
+        return {**vars(self), "_open_readers": set()}
+
+    # What the loader is
+
+    def length(self) -> int | None:
+        """Batches in a pass, if that can be trusted."""
+        return loaders.trusted_length(self.loader)
+
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for a position to mean the same data."""
+        identity: dict[str, Any] = {"kind of loader": self.kind, "length": self.length()}
+        if loaders.is_map_style(self.loader):
+            identity |= loaders.order_settings(self.loader)
+        return identity
+
+    def serves_every_rank(self) -> bool:
+        """Whether any rank may resume from a position that another rank saved in mid-pass."""
+        return True  # it holds nothing but counts
+
+    # Between passes
+
+    def set_epoch(self, epoch: int) -> None:
+        """Call `set_epoch` on the loader or, if it has none, on its samplers and its dataset."""
+        for taker in loaders.epoch_takers(self.loader):
+            taker.set_epoch(epoch)
+
+    def prepare(self, position: Position | None, epoch: int) -> None:
+        """The next pass is the run's `epoch`, and starts at a position that another loader gave."""
+
+    def between_passes(self, reader: Reader) -> SourceState | None:
+        """What the loader takes from `reader`'s finished pass into the next."""
+        return None
+
+    # A pass
+
+    def open(self, position: Position | None) -> Reader:
+        """Start a pass, afresh or from `position`."""
+        reader = self._open(position)
+        reader.expect(self.length())
+        for earlier in list(self._open_readers):  # one atomic copy, as threads may open others
+            earlier.give_way_to(reader)
+        self._open_readers.add(reader)
+        return reader
+
+    def _open(self, position: Position | None) -> Reader:
+        if position is not None and position.exhausted:
+            return Reader(iter(()), taken=self.length() or 0)
+        reader = Reader(iter(self.loader))
+        if self._left_over:
+            reader.put_back(self._left_over.pop())
+        return reader
+
+    def close(self, reader: Reader) -> None:
+        """The loop over `reader` has ended or been left."""
+        self._open_readers.discard(reader)
+        # The next loop goes on where this one stopped, so it needs the batch that was read ahead:
+        #     train = wrap((batch for batch in batches), steps=4)
+        #     for batch in train: break
+        #     for batch in train: ...
+        if reader.iterator is self.loader and not loaders.iter_rewinds(self.loader):
+            self._left_over += reader.untaken()
+
+    def any_batch(self) -> Any:
+        """A batch to use as filler, for a rank that resumed with none left; END if it has none."""
+        with _randomness.forked():
+            before = order.generator_states(self.loader)
+            batch = next(iter(self.loader), END)
+            order.restore_randomness(self.loader, before)
+        return batch
+
+    def count(self, batch: Any, reader: Reader) -> int | str:
+        """The samples in the batch that `reader` took last, or why they cannot be counted."""
+        if self._stacks_samples:
+            return count_stacked(batch)
+        return count_samples(batch, self._samples_fetched(reader))
+
+    def _samples_fetched(self, reader: Reader) -> int | None:
+        """How many samples went into the batch last taken, if that is known."""
+        loader = self.loader
+        if not (loaders.is_map_style(loader) and loader.in_order):
+            return None
+        batch_sampler = loader.batch_sampler
+        if batch_sampler is None:  # DataLoader(dataset, batch_size=None): an item is a whole batch
+            return None
+        if not cuts_equal_batches(batch_sampler):
+            return reader.note.samples if reader.note else None  # a `Tap` notes each batch's size
+        if reader.length is None:
+            return None
+        batch_size: int = batch_sampler.batch_size
+        samples_before = (reader.taken - 1) * batch_size
+        return min(batch_size, len(batch_sampler.sampler) - samples_before)
+
+
+class SequenceSource(Source):
+    """A list of batches, or anything else that is read by index. A position is just an index."""
+
+    kind = "sequence"
+    resumable = True
+
+    @override
+    def _open(self, position: Position | None) -> Reader:
+        length = len(self.loader)
+        start = 0 if position is None else min(position.index, length)
+        return Reader(map(self.loader.__getitem__, range(start, length)), taken=start)
+
+    @override
+    def count(self, batch: Any, reader: Reader) -> int | str:
+        return count_samples(batch)

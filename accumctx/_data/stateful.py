@@ -1,0 +1,119 @@
+"""A loader that saves its own place, such as torchdata's StatefulDataLoader."""
+
+from __future__ import annotations
+
+import copy
+from contextlib import nullcontext
+from typing import Any
+
+from torch.utils.data import DataLoader
+from typing_extensions import override
+
+from .. import _randomness
+from .._guesses import loaders
+from .._world import world
+from . import order
+from .position import Position, SourceState
+from .reader import END, Reader
+from .sources import Source
+
+
+class StatefulSource(Source):
+    """A loader with a `state_dict` and a `load_state_dict` of its own.
+
+    Checkpoints hold its state under "state", and its samplers' epochs, which that state may leave
+    out, under "epochs".
+    """
+
+    kind = "loader with its own state"
+    resumable = True
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self._filler = END
+
+    @override
+    def serves_every_rank(self) -> bool:
+        return False  # there is no telling what the loader's own state holds
+
+    @override
+    def prepare(self, position: Position | None, epoch: int) -> None:
+        # Each pass loads it again, as an evaluation may come first. This reports a fault early.
+        if position is not None and position.source_state is not None:
+            self._load_state(position.source_state)
+
+    @override
+    def between_passes(self, reader: Reader) -> SourceState | None:
+        return reader.snapshot()
+
+    @override
+    def any_batch(self) -> Any:
+        return self._filler
+
+    @override
+    def _open(self, position: Position | None) -> Reader:
+        if position is None or position.source_state is None:
+            return self._read(taken=0)
+        state = position.source_state
+        if not position.begun:
+            return self._resume(position, state)
+        if world()[1] > 1:
+            self._fetch_filler()
+        with order.at_epochs(self.loader, state["epochs"]):
+            return self._resume(position, state)
+
+    def _fetch_filler(self) -> None:
+        """Reading moves the loader's place, so filler is fetched before that place is restored."""
+        for _ in range(2):  # the first try may meet only the end of a pass
+            if self._filler is END:
+                self._filler = super().any_batch()
+
+    def _load_state(self, state: SourceState) -> None:
+        self.loader.load_state_dict(copy.deepcopy(state["state"]))  # it may keep and change it
+
+    def _resume(self, position: Position, state: SourceState) -> Reader:
+        length = self.length()
+        with _randomness.forked():
+            self._load_state(state)
+            if position.exhausted or not position.begun:
+                self.loader.state_dict()  # torchdata loads lazily, and draws a seed when it does
+        if position.exhausted:
+            return Reader(iter(()), lambda note: state, taken=length or 0)
+
+        # In mid-pass, the saved run had already drawn the seed that `iter()` draws.
+        with _randomness.forked() if position.begun else nullcontext():
+            reader = self._read(taken=min(position.index, length or position.index))
+        if not position.begun:
+            reader.keep_start_state()
+        if reader.read_first():  # a lazy sampler starts only now, while it is at the saved epoch
+            return reader
+        if position.index:  # the state was saved on the pass's last batch
+            reader.mark_exhausted()
+            return reader
+
+        # Some loaders take the state of a finished pass to mean one more, empty, pass.
+        with _randomness.forked():
+            reader = self._read(taken=0)
+        reader.keep_start_state()
+        reader.read_first()
+        return reader
+
+    def _read(self, taken: int) -> Reader:
+        loader = self.loader
+        iterator = iter(loader)
+
+        def snapshot(note: None) -> SourceState:
+            point_state_at(loader, iterator)
+            state = copy.deepcopy(loader.state_dict())  # it may alias a dataset's own
+            return {"state": state, "epochs": loaders.sampler_epochs(loader)}
+
+        return Reader(iterator, snapshot, taken)
+
+
+def point_state_at(loader: object, iterator: Any) -> None:
+    """Make a StatefulDataLoader's `state_dict` describe `iterator`, through a private attribute.
+
+    It describes the newest one, which after an evaluation in mid-pass is the evaluation's.
+    """
+    if isinstance(loader, DataLoader) and type(loader._iterator) is type(iterator):
+        loader._iterator = iterator

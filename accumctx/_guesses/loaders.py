@@ -1,0 +1,248 @@
+"""What kind of thing a user's loader is, and what decides its order. Nothing here changes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import data
+from torch.utils.data import DataLoader, IterableDataset
+
+from .._sampler import WindowSampler
+
+_BUILT_IN_SAMPLERS = (
+    data.BatchSampler,
+    data.DistributedSampler,
+    data.RandomSampler,
+    data.SequentialSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
+_RANK_FREE_SAMPLERS = ("SequentialSampler", "DistributedSampler")
+_MAX_NESTED_SAMPLERS = 4  # the limit also ends reference cycles
+
+
+# The kind of loader
+
+
+def is_map_style(loader: Any) -> bool:
+    """Question: Are this loader's batches the ones that its samplers name?
+
+    Evidence: It is a DataLoader, and its dataset is not an IterableDataset.
+
+    If wrong: A subclass that yields another number of batches than its length raises an error at
+    the end of its first pass.
+    """
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def is_sequence(loader: Any) -> bool:
+    """Question: Does a loop over this loader yield `loader[0]`, `loader[1]`, and so on?
+
+    Evidence: It is a Sequence, a tensor or an array, or it has a length and no `__iter__`, as a
+    dataset of ready-made batches has.
+
+    If wrong: A list subclass with its own `__iter__` is read by index, so any shuffling there is
+    lost. A wrong no reads the loader as a stream.
+    """
+    if isinstance(loader, (Sequence, Tensor)) or hasattr(loader, "__array_interface__"):
+        return True
+    return isinstance(loader, Sized) and not isinstance(loader, (Iterable, Mapping))
+
+
+def has_own_state(loader: Any) -> bool:
+    """Question: Can this loader save and restore its place by itself?
+
+    Evidence: It has `state_dict` and `load_state_dict`.
+
+    If wrong: Where that state leaves the place out, a resumed pass repeats samples.
+    """
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def trusted_length(loader: Any) -> int | None:
+    """Question: How many batches will a pass have? None means that only reading will tell.
+
+    Evidence: `len(loader)`, for a map-style DataLoader or a sequence. Other lengths are often
+    estimates: an IterableDataset's ignores that each worker ends on a short batch.
+
+    If wrong: A wrong length raises an error at the end of the pass. A needless None costs
+    reading one batch ahead, and rules out `tail="drop"` and `total_steps`.
+    """
+    try:
+        return len(loader) if is_map_style(loader) or is_sequence(loader) else None
+    except (TypeError, NotImplementedError):  # a sampler without a length
+        return None
+
+
+def iter_rewinds(loader: Any) -> bool:
+    """Question: Does `iter()` start this loader afresh, though it is its own iterator?
+
+    Evidence: The bytecode of its `__iter__` uses some name. `return self` uses none, whereas
+    `self.index = 0; return self` does. A generator has no such bytecode, and never rewinds.
+
+    If wrong: After a `break`, a wrong yes loses the batch that was read ahead, and a wrong no
+    puts it in front of the next pass as an extra one.
+    """
+    code = getattr(getattr(type(loader), "__iter__", None), "__code__", None)
+    return bool(code and code.co_names)
+
+
+def follows_its_sampler(loader: Any) -> bool:
+    """Question: Would this DataLoader load the indices of a sampler put in place of its own?
+
+    Evidence: Its class keeps DataLoader's own `__iter__`.
+
+    If wrong: Only a no can be wrong. A resume then loads the batches that it skips, and cannot
+    tell whether the order was repeated.
+    """
+    return type(loader).__iter__ is DataLoader.__iter__
+
+
+# What decides its order
+
+
+def samplers(loader: Any) -> list[Any]:
+    """Question: Which objects decide this loader's order? They are listed outermost first.
+
+    Evidence: Its `batch_sampler` or else its `sampler`, then each one's `sampler` in turn.
+
+    If wrong: One that is kept under another name gets no `set_epoch`, and its generator and
+    epoch are not saved, so a resume may draw another order.
+    """
+    found: list[Any] = []
+    sampler = getattr(loader, "batch_sampler", None)
+    if sampler is None:
+        sampler = getattr(loader, "sampler", None)
+    while sampler is not None and len(found) < _MAX_NESTED_SAMPLERS:
+        found.append(sampler)
+        sampler = getattr(sampler, "sampler", None)
+    return found
+
+
+def samplers_are_built_in(loader: Any) -> bool:
+    """Question: Does the order depend only on torch's generators and the samplers' epochs?
+
+    Evidence: Every sampler is of one of torch's own classes, and not of a subclass.
+
+    If wrong: A wrong yes, as for a BatchSampler over a sampler whose methods were patched, lets a
+    resume draw another order unnoticed. A wrong no makes the state some kilobytes larger.
+    """
+    return all(type(sampler) in _BUILT_IN_SAMPLERS for sampler in samplers(loader))
+
+
+def generators(loader: Any) -> list[torch.Generator]:
+    """Question: Which random generators of its own does this loader draw its order from?
+
+    Evidence: A `generator` attribute, on it or on a sampler, that is a `torch.Generator`.
+
+    If wrong: One that is missed is not saved, so a resume draws another order. In mid-pass the
+    checksum of the skipped indices shows that, and there is a warning.
+    """
+    candidates = [getattr(owner, "generator", None) for owner in (loader, *samplers(loader))]
+    return [found for found in candidates if isinstance(found, torch.Generator)]
+
+
+def sampler_epochs(loader: Any) -> list[int | None]:
+    """Question: What did `set_epoch` last give each of the samplers?
+
+    Evidence: An integer attribute named `epoch`, as DistributedSampler has.
+
+    If wrong: The rest of a resumed pass is drawn at whatever epoch the loop has set by then.
+    """
+    found = [getattr(sampler, "epoch", None) for sampler in samplers(loader)]
+    return [epoch if type(epoch) is int else None for epoch in found]
+
+
+def epoch_takers(loader: Any) -> list[Any]:
+    """Question: Which objects must be told of a new epoch?
+
+    Evidence: They have a `set_epoch`. A loader that has one is trusted to pass it on. Otherwise
+    the candidates are its samplers and, for a DataLoader, its dataset.
+
+    If wrong: One that is missed gives the same order in every epoch.
+    """
+    if hasattr(loader, "set_epoch"):
+        return [loader]
+    candidates = samplers(loader)
+    if isinstance(loader, DataLoader):
+        candidates.append(loader.dataset)
+    return [candidate for candidate in candidates if hasattr(candidate, "set_epoch")]
+
+
+def order_settings(loader: Any) -> dict[str, Any]:
+    """Question: Which settings of a map-style DataLoader decide the samples at a saved position?
+
+    Evidence: The sizes of its dataset and its batches, the innermost sampler's class name and
+    `shuffle`, and every sampler's integer `seed`. Checkpoints and errors hold these keys.
+
+    If wrong: A change to anything else, such as the dataset's contents, is not refused by
+    `load_state_dict`, and the resumed pass may repeat or lose samples.
+    """
+    dataset, chain = loader.dataset, samplers(loader)
+    seeds = [getattr(sampler, "seed", None) for sampler in chain]
+    return {
+        "dataset size": len(dataset) if isinstance(dataset, Sized) else None,
+        "batch_size": loader.batch_size,
+        "sampler": type(chain[-1]).__name__,
+        "sampler seed": [seed for seed in seeds if type(seed) is int],
+        "sampler shuffle": getattr(chain[-1], "shuffle", None) is True,
+    }
+
+
+def order_is_rank_free(loader: Any) -> bool:
+    """Question: Can one rank's saved position in this map-style DataLoader serve every rank?
+
+    Evidence: The order owes nothing to that rank's own randomness or state, because the innermost
+    sampler's class is named SequentialSampler or DistributedSampler and there is no `state_dict`.
+
+    If wrong: A wrong yes gives every rank the saving rank's randomness, so they repeat or lose
+    samples. A wrong no refuses a state that would have worked.
+    """
+    if hasattr(loader, "state_dict"):
+        return False
+    return type(samplers(loader)[-1]).__name__ in _RANK_FREE_SAMPLERS
+
+
+# The WindowSampler
+
+
+class FoundSampler(NamedTuple):
+    """A WindowSampler inside a loader, and how it is used there."""
+
+    sampler: WindowSampler
+    holder: Any  # the loader whose order it decides, or the sampler itself if that was wrapped
+    batched_again: bool  # another sampler stands between it and the holder
+
+
+def find_window_sampler(loader: Any) -> FoundSampler | None:
+    """Question: Is there a WindowSampler that plans this loader's batches?
+
+    Evidence: The loader is one, or has one among its samplers, or holds in an attribute a
+    DataLoader that has, as a prefetcher does.
+
+    If wrong: One that lies deeper is missed, and windows are cut by `steps` instead of its plan.
+    One that is found but is not read from raises an error when a pass starts.
+    """
+    attributes = getattr(loader, "__dict__", {}).values()
+    inner_loaders = [value for value in attributes if isinstance(value, DataLoader)]
+    for holder in (loader, *inner_loaders):
+        if isinstance(holder, WindowSampler):
+            return FoundSampler(holder, holder, batched_again=False)
+        for depth, sampler in enumerate(samplers(holder)):
+            if isinstance(sampler, WindowSampler):
+                return FoundSampler(sampler, holder, batched_again=depth > 0)
+    return None
+
+
+def is_newly_built(sampler_epoch: int) -> bool:
+    """Question: Should a WindowSampler that replaces the loader's be moved to the run's epoch?
+
+    Evidence: It is still at epoch 0, as in a loop that builds one for each pass and would
+    otherwise train on the same order every time.
+
+    If wrong: A deliberate `set_epoch(0)` before the replacement is overruled.
+    """
+    return sampler_epoch == 0
