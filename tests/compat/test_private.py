@@ -8,6 +8,11 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from accumctx import _private
+from accumctx._check.observer import argument_names
+from accumctx._check.trials import batch_in_float64
+from accumctx._data import map_style
+from accumctx._data.reader import pass_token
+from accumctx._data.stateful import point_state_at
 from tests.support.oracle import decay, make_model, sgd
 
 
@@ -54,8 +59,9 @@ def test_norm_classes():
 
 
 def test_operator_helpers():
-    assert _private.argument_names(torch.ops.aten.native_dropout.default) == ["input", "p", "train"]
-    assert _private.map_tensors(len, {"x": [torch.ones(3), "a"]}) == {"x": [3, "a"]}
+    assert argument_names(torch.ops.aten.native_dropout.default) == ["input", "p", "train"]
+    batch = batch_in_float64({"x": [torch.ones(3), "a"]})
+    assert (batch["x"][0].dtype, batch["x"][1]) == (torch.float64, "a")
 
 
 def test_a_scheduler_told_of_a_step_does_not_warn():
@@ -85,14 +91,14 @@ def test_scaler_verdicts():
 
 def test_dataloader_internals():
     loader = DataLoader(range(3), collate_fn=list, num_workers=1, persistent_workers=True)
-    assert list(_private.index_sampler(loader)) == [[0], [1], [2]]
-    assert not _private.has_live_workers(loader)
-    for cold in (True, False):
-        assert list(_private.iterate_with(loader, [[2, 0]], cold=cold)) == [[2, 0]]
-        assert _private.has_live_workers(loader) and list(loader) == [[0], [1], [2]]
-    token = _private.pass_token(iterator := iter(loader))
-    assert token is _private.pass_token(iterator) and token is not _private.pass_token(iter(loader))
-    assert _private.pass_token(iter(DataLoader(range(3)))) is None
+    assert list(map_style.index_sampler(loader)) == [[0], [1], [2]]
+    assert not map_style.has_live_workers(loader)
+    for new_workers in (True, False):
+        assert list(map_style.iterate_with(loader, [[2, 0]], new_workers=new_workers)) == [[2, 0]]
+        assert map_style.has_live_workers(loader) and list(loader) == [[0], [1], [2]]
+    token = pass_token(iterator := iter(loader))
+    assert token is pass_token(iterator) and token is not pass_token(iter(loader))
+    assert pass_token(iter(DataLoader(range(3)))) is None
 
 
 def test_following_a_stateful_loaders_iterator():
@@ -101,7 +107,7 @@ def test_following_a_stateful_loaders_iterator():
     state = loader.state_dict()
     iter(loader)
     assert loader.state_dict() != state
-    _private.follow(loader, first)
+    point_state_at(loader, first)
     assert loader.state_dict() == state
 
 
