@@ -1,4 +1,4 @@
-"""Checking what `micro.backward` is given, before it can touch the window."""
+"""Checking what a block is given, before it can touch the window."""
 
 from __future__ import annotations
 
@@ -8,10 +8,36 @@ from collections.abc import Iterable
 from typing import Any, SupportsFloat
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ._batches import is_array
-from ._model import Model
+from ._core.model import Model, Part
+from ._core.optimizers import Update
+from ._core.window import Options
+
+
+def as_parts(model: Any) -> list[Part]:
+    if isinstance(model, (nn.Module, Tensor)):
+        return [model]
+    parts = list(model) if isinstance(model, Iterable) else []
+    if not parts or not all(isinstance(part, (nn.Module, Tensor)) for part in parts):
+        raise TypeError(
+            f"model must be a module, or a sequence of modules and parameters, got {model!r}."
+        )
+    return parts
+
+
+def as_options(scaler: Any, sync_every_batch: Any, sum_dtype: Any) -> Options:
+    if scaler is not None and not isinstance(scaler, GradScaler):
+        raise TypeError(f"scaler must be a torch.amp.GradScaler or None, got {scaler!r}.")
+    if sync_every_batch is not None and not isinstance(sync_every_batch, bool):
+        raise TypeError(f"sync_every_batch must be True, False or None, got {sync_every_batch!r}.")
+    if sum_dtype not in (None, torch.float32):
+        raise ValueError(f"sum_dtype must be torch.float32 or None, got {sum_dtype!r}.")
+    return Options(scaler, sync_every_batch, sum_dtype)
 
 
 def as_weight(weight: Any) -> float:
@@ -45,7 +71,7 @@ def as_loss(loss: Any, weight: SupportsFloat | None, model: Model) -> Tensor:
         return loss.reshape(())
     remedy = "Compute it outside no_grad(), without .detach(), from parameters that are not frozen."
     if weight is not None and not as_weight(weight):
-        if model.params and not model.wrappers:
+        if model.params and not model.replicas.adapters:
             return torch.zeros((), device=model.params[0].device)  # a scaler settles on this device
         remedy += " Under DDP or FSDP weight=0 needs that too, as the ranks meet in its backward."
     raise ValueError(f"loss must require grad, got the detached {loss!r}. {remedy}")
@@ -63,3 +89,31 @@ def as_inputs(inputs: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:
             "only once: pass list(model.parameters())."
         )
     return tuple(leaves)
+
+
+def as_list(value: Any) -> list[Any]:
+    items = value if isinstance(value, (list, tuple)) else [] if value is None else [value]
+    return list({id(item): item for item in items}.values())
+
+
+def check_update(update: Update) -> None:
+    optimizers, schedulers, max_grad_norm, _ = update
+    for optimizer in optimizers or as_list([None]):
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be an Optimizer or several, got {optimizer!r}.")
+    for scheduler in schedulers:
+        if isinstance(scheduler, Optimizer) or not hasattr(scheduler, "step"):
+            raise TypeError(
+                f"scheduler must be a scheduler or several, got {type(scheduler).__name__}. "
+                "Several optimizers go in a list."
+            )
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise TypeError(
+                "scheduler is a ReduceLROnPlateau, which needs a metric. Leave it out, and call "
+                "scheduler.step(metric) after each evaluation."
+            )
+    if max_grad_norm is not None:
+        if isinstance(max_grad_norm, bool) or not isinstance(max_grad_norm, numbers.Real):
+            raise TypeError(f"max_grad_norm must be a number or None, got {max_grad_norm!r}.")
+        if not max_grad_norm > 0:
+            raise ValueError(f"max_grad_norm must be above 0, or None, got {max_grad_norm!r}.")

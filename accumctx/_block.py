@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal, SupportsFloat, SupportsIndex
@@ -10,16 +11,24 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
+from typing_extensions import Self
 
-from . import _entry, _gate, _update
-from ._arguments import as_inputs, as_loss, as_weight
+from . import _gate
+from ._arguments import as_inputs, as_loss, as_options, as_parts, as_weight
+from ._core import step
+from ._core.model import SavedStatistics
+from ._core.passes import TRAINED_ON
+from ._core.window import CLOSED, Options, Term
 from ._errors import AccumulationError, integer
-from ._guards import advice, blocks
 from ._loader import AccumulationLoader
-from ._update import Update
-from ._window import Options
+from ._torch import HALVES
 
-_DEFAULTS = Options(None, None, None)
+_DEFAULT_OPTIONS = Options()
+_STALE = (
+    "The loader has moved on from this MicroBatch's batch, so it would act on the wrong window. "
+    "Finish with a micro-batch before taking the next batch; to prefetch, put wrap() outside the "
+    "prefetcher."
+)
 
 
 def accumulate(
@@ -30,7 +39,7 @@ def accumulate(
     sync_every_batch: bool | None = None,
     sum_dtype: torch.dtype | None = None,
 ) -> AbstractContextManager[MicroBatch, None]:
-    """A block round one micro-batch's forward and backward.
+    """A block around one micro-batch's forward and backward.
 
     This loop makes the one update that all six samples would make as a single batch:
 
@@ -60,71 +69,88 @@ def accumulate(
             "and pass it here (not a progress bar round it)."
         )
     if scaler is None and sync_every_batch is None and sum_dtype is None:
-        return MicroBatch(model, loader, _DEFAULTS)
-    if scaler is not None and not isinstance(scaler, GradScaler):
-        raise TypeError(f"scaler must be a torch.amp.GradScaler or None, got {scaler!r}.")
-    if sync_every_batch is not None and not isinstance(sync_every_batch, bool):
-        raise TypeError(f"sync_every_batch must be True, False or None, got {sync_every_batch!r}.")
-    if sum_dtype not in (None, torch.float32):
-        raise ValueError(f"sum_dtype must be torch.float32 or None, got {sum_dtype!r}.")
-    return MicroBatch(model, loader, Options(scaler, sync_every_batch, sum_dtype))
+        return MicroBatch(model, loader, _DEFAULT_OPTIONS)
+    return MicroBatch(model, loader, as_options(scaler, sync_every_batch, sum_dtype))
+
+
+class _BlockPhase(enum.Enum):
+    """NEW -> INSIDE -> LEFT. In either of the last two it goes stale when the loader moves on."""
+
+    NEW = enum.auto()
+    INSIDE = enum.auto()
+    LEFT = enum.auto()
+
+
+_NEW, _INSIDE, _LEFT = _BlockPhase
 
 
 class MicroBatch:
     """What `accumulate` yields. It stays usable until the loader's next batch."""
 
+    # Defaults stand on the class, so that a block pays only for what differs.
+    _phase = _NEW
     _weight: float | None = None  # set by the first backward
-    _undo: ExitStack | None = None
-    _step_called = False
-    _shared = False  # a backward in this block may reduce over ranks
+    _may_reduce = False  # a backward in this block may average over ranks
+    _switches: ExitStack | None = None  # closing it puts the wrappers' sync switches back
+    _statistics: SavedStatistics | None = None
 
     def __init__(self, model: Any, loader: AccumulationLoader[Any], options: Options) -> None:
-        self._arguments: Any = model, loader, options
+        self._run = loader._run
+        self._arguments: Any = model, options
 
-    def __enter__(self) -> MicroBatch:
+    def __enter__(self) -> Self:
         if self._arguments is None:
             raise AccumulationError(
                 "A block can be entered once. Call accumulate() for each batch."
             )
-        model, loader, options = self._arguments
-        self._arguments = None  # a MicroBatch that is kept must not keep workers alive
-        run = self._run = loader._run
-        track, pass_, slot = self._track, self._pass, self._slot = _entry.enter(
-            run, loader._source, model, options
-        )
-        self._window = track.window
-        if track.model.wrappers or track.model.norms or len(run.tracks) > 1:
-            with ExitStack() as undo:
-                self._shared = _entry.prepare(run, track, slot, undo)
-                self._statistics = _entry.save_statistics(track)
-                self._undo = undo.pop_all()
-        track.pass_, track.slot, track.inside = pass_, slot, True
-        slot.entered = True
+        run, (model, options), self._arguments = self._run, self._arguments, None
+        accumulator = run.accumulators.get(id(model))
+        if accumulator is None:
+            accumulator = run.accumulator_for(as_parts(model), options)
+        pass_, turn = run.place_block(accumulator, options)
+        self._accumulator, self._window = accumulator, accumulator.window
+        self._pass, self._turn = pass_, turn
+        run.guards.block_entered(run, accumulator, turn, options)
+        if accumulator.model.norms:
+            self._statistics = SavedStatistics(accumulator.model)
+        if accumulator.model.replicas.adapters:
+            self._set_sync(turn.slot.closing)
+        accumulator.enter_block(pass_, turn, run.progress)
+        self._phase = _INSIDE
         return self
 
+    def _set_sync(self, closing: bool) -> None:
+        run, replicas = self._run, self._accumulator.model.replicas
+        self._switches = ExitStack()
+        syncs = replicas.set_sync(closing, self._window.options.sync_every_batch, self._switches)
+        # A forward through DDP makes its next backward reduce, even if that forward was in a
+        # closing block with no backward, or in another model's block.
+        self._may_reduce = syncs or run.peers.reducer_armed or len(run.accumulators) > 1
+
     def __exit__(self, kind: type[BaseException] | None, error: Any, traceback: Any) -> None:
-        run, track, slot, window = self._run, self._track, self._slot, self._window
-        track.inside, slot.interrupted = False, kind is not None
-        if self._undo is not None:
-            self._undo.close()
-            if self._weight == 0 or slot.filler:
-                _entry.restore_statistics(self._statistics)
-            self._undo, self._statistics = None, None
-        if self._pass.slot is not slot or not self._pass.training:
+        run, accumulator, turn = self._run, self._accumulator, self._turn
+        self._phase = _LEFT
+        accumulator.leave_block(turn, interrupted=kind is not None)
+        if self._switches is not None:
+            self._switches.close()
+        if self._statistics is not None:
+            if self._weight == 0 or turn.slot.filler:
+                self._statistics.restore()
+            self._statistics = None
+
+        stale = self._pass.turn is not turn or self._pass.phase not in TRAINED_ON
+        had_backward, closed = self._weight is not None, self._window.closed_on is turn
+        skipped = not (stale or had_backward or closed or turn.interrupted)
+        run.guards.block_left(run, accumulator, turn, skipped)
+        if stale:
             return
-        if kind is not None and self._weight is None and not window.closed:
-            track.slot = None  # nothing was added, so the block may be tried again
-        elif window.closed_on is slot:
-            run.count_window(slot)
-        elif kind is None and self._weight is None:  # else the next backward will check
-            blocks.check_untouched(track, closing=False)
-            if slot.closing:
-                ranks = track.model.ranks is not None
-                if not (run.report_missed(slot) if ranks else window.open):
-                    run.count_window(slot)
-        if not self._step_called and track.checked is not None and kind is None:
-            advice.follow_learning_rate(run, track.checked[1].optimizers[0], slot)
-        if run.unsettled:
+        if closed:
+            run.progress.count_window(turn)
+        elif skipped and turn.slot.closing:
+            run.skip_closing_backward(accumulator, turn)
+        elif turn.interrupted and not had_backward and self._window.phase not in CLOSED:
+            accumulator.allow_retry()
+        if run.scalers.unsettled:
             run.settle_scalers()
 
     def backward(
@@ -146,78 +172,66 @@ class MicroBatch:
             retain_graph: As in `Tensor.backward`.
             inputs: As in `Tensor.backward`: the only tensors to get a gradient.
         """
-        run, track, slot, window = self._run, self._track, self._slot, self._window
-        if self._pass.slot is not slot or not self._pass.training:
-            raise AccumulationError(blocks.STALE_MICRO_BATCH)
-        if not track.inside or track.window is not window:
+        term = self._as_term(loss, weight, reduction, retain_graph, inputs)
+        run, accumulator, turn, window = self._run, self._accumulator, self._turn, self._window
+        slot, replicas = turn.slot, accumulator.model.replicas
+        run.guards.before_backward(run, accumulator, turn, term, self._weight)
+        resting = run.prepare_backward(accumulator, turn, term)
+        self._weight = term.weight
+        try:
+            window.count(term)
+            if slot.closing:
+                totals = window.local_totals()
+                totals = replicas.total(totals, slot.steps, slot.place, accumulator.serial)
+                window.close(totals, turn)
+            else:
+                window.guess_divisor(slot.batches_to_come, self._may_reduce)
+            accumulator.backward(term, window.seed(term), slot.closing)
+        except BaseException:
+            window.note_backward_died(turn)
+            raise
+        finally:
+            for other in resting:
+                other.ownership.claim_leaks()
+        run.guards.after_backward(accumulator, turn, self._may_reduce)
+
+    def _as_term(
+        self, loss: Any, weight: Any, reduction: str, retain_graph: bool, inputs: Any
+    ) -> Term:
+        """Check a call of `backward`, and settle its weight."""
+        if self._pass.turn is not self._turn or self._pass.phase not in TRAINED_ON:
+            raise AccumulationError(_STALE)
+        if self._phase is not _INSIDE:
             raise AccumulationError(
                 "micro.backward() came after its block had ended, too late to be timed with the "
                 "window. Move it inside `with accumulate(...)`."
             )
         if not (isinstance(loss, Tensor) and loss.requires_grad and not loss.dim()):
-            loss = as_loss(loss, weight, track.model)
+            loss = as_loss(loss, weight, self._accumulator.model)
+        if loss.dtype in HALVES:
+            loss = loss.float()  # a scale of 65536 is no fp16 number
         if reduction != "mean" and reduction != "sum":
             raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}.")
         leaves = () if inputs is None else as_inputs(inputs)
-        given, first = weight is not None, self._weight is None
-        amount = self._weigh(weight, reduction)
-        if self._weight is not None:
-            blocks.check_further_backward(track, amount, self._weight)
-            given = bool(window.given)
-        if amount and window.reduction and (reduction != window.reduction or given != window.given):
-            blocks.check_weighing(window, given, reduction)
-        blocks.check_untouched(track, closing=slot.closing)
-        if slot.closing and len(run.tracks) > 1 and advice.may_use_stepped_model(run, track):
-            advice.on_closing_backward(run, track, slot, loss)
-        if not track.managed and (track.watch.thorough or not window.weight):
-            if window.begun or not slot.closing or track.model.ranks:  # else nothing is split
-                blocks.adopt_strays(run, track, loss, leaves)
-        if window.scaler is not None and not window.begun:
-            blocks.check_not_scaled(window, loss)
 
-        self._weight = amount
-        wrappers = track.model.wrappers
-        idle = run.between_windows() if len(run.tracks) > 1 else ()
-        try:
-            if first:
-                window.add(amount, reduction, given)
-            for wrapper in wrappers:
-                wrapper.before_backward()
-            window.backward(loss, amount, slot, self._shared, retain_graph, leaves)
-        except BaseException:
-            track.backward_died(slot)
-            raise
-        finally:
-            for other in idle:
-                other.watch.claim_leaks(other)
-        if wrappers:
-            blocks.check_reduction(track, slot.closing, self._shared)
-            run.reducer_armed = False
-        if slot.closing:
-            track.watch.record_closed(track)
-        else:
-            track.watch.record(track)
-        if not track.managed:
-            track.probe.take(
-                track.watch.sample, every_parameter=slot.closing or track.watch.thorough
-            )
-
-    def _weigh(self, weight: SupportsFloat | None, reduction: str) -> float:
-        slot = self._slot
-        if slot.filler:
-            return 0.0
-        if weight is not None:
+        if self._turn.slot.filler:
+            amount = 0.0
+        elif weight is not None:
             amount = as_weight(weight)
-            self._pass.counting = not amount
-            return amount
-        if self._weight is not None:
-            return self._weight
-        count = slot.count or self._pass.count(slot)
-        if isinstance(count, str):
-            raise blocks.ambiguous_count(count)
-        if slot.tensors and reduction == "mean":
-            advice.on_omitted_weight(self._run, slot.tensors)
-        return float(count)
+            self._pass.note_weight_given(amount)
+        elif self._weight is not None:
+            amount = self._weight
+        else:
+            samples = self._turn.samples or self._pass.samples(self._turn)
+            if isinstance(samples, str):
+                raise AccumulationError(
+                    f"The samples in this batch cannot be counted: {samples}. A wrong count would "
+                    "weight the batch wrongly. Pass what the loss was averaged over: "
+                    "micro.backward(loss, weight=n)."
+                )
+            amount = float(samples)
+        is_given, is_first = weight is not None, self._weight is None
+        return Term(loss, amount, reduction, is_given, is_first, retain_graph, leaves)
 
     def step(
         self,
@@ -238,21 +252,23 @@ class MicroBatch:
         Returns:
             Whether the weights were updated.
         """
-        run, track, slot = self._run, self._track, self._slot
-        if self._pass.slot is not slot or not self._pass.training:
-            raise AccumulationError(blocks.STALE_MICRO_BATCH)
-        arguments = optimizer, scheduler, max_grad_norm, skip_nonfinite
-        if track.checked is None or arguments != track.checked[0]:
-            track.checked = _frozen(arguments), _gate.as_update(run, *arguments)
-            track.managed = True
-        update, self._step_called = track.checked[1], True
-        advice.follow_learning_rate(run, update.optimizers[0], slot)
-        if not slot.closing:
+        run, accumulator, turn = self._run, self._accumulator, self._turn
+        if self._pass.turn is not turn or self._pass.phase not in TRAINED_ON:
+            raise AccumulationError(_STALE)
+        arguments, update = (
+            (optimizer, scheduler, max_grad_norm, skip_nonfinite),
+            accumulator.update,
+        )
+        if update is None or arguments != accumulator.step_arguments:
+            update = _gate.as_update(run, *arguments)
+            accumulator.remember_step(arguments, update)
+        run.guards.step_called(run, turn, update.optimizers[0])
+        if not turn.slot.closing:
             return False
-        _update.close_without_backward(run, track, slot)
-        if not self._window.closed:
+        step.close_without_backward(run, accumulator, turn)
+        if self._window.phase not in CLOSED:
             return False
-        moved = _update.step(run, slot, update)
+        moved = step.step(run, turn, update)
         if moved is None:
             raise AccumulationError(
                 "The optimizer holds none of the model's parameters, so nothing would train. Build "
@@ -262,28 +278,29 @@ class MicroBatch:
 
     def unscale(self, optimizer: Optimizer | Sequence[Optimizer]) -> None:
         """Make `.grad` the true gradient, for custom clipping. Safe twice, and in mid-window."""
-        if self._pass.slot is not self._slot or not self._pass.training:
-            raise AccumulationError(blocks.STALE_MICRO_BATCH)
-        optimizers = [_gate.ungated(self._run, item) for item in _update.as_list(optimizer)]
-        _update.check_arguments(Update(optimizers, [], None, False))
-        if self._window.closed:
-            _update.unscale(self._run, self._slot, optimizers)
+        if self._pass.turn is not self._turn or self._pass.phase not in TRAINED_ON:
+            raise AccumulationError(_STALE)
+        optimizers = _gate.plain_optimizers(self._run, optimizer)
+        if self._window.phase in CLOSED:
+            step.unscale(self._run, self._turn, optimizers)
 
     def every(self, n: SupportsIndex) -> bool:
         """True only on the closing micro-batch of windows n, 2n, ..."""
-        slot = self._slot
-        due = (slot.global_step + 1) % (n if type(n) is int and n > 0 else integer("n", n)) == 0
-        return due and slot.closing and (slot.finished or self._track.inside)
+        period = n if type(n) is int and n > 0 else integer("n", n)
+        number = self._turn.finished_window
+        if not number and self._phase is _INSIDE and self._turn.slot.closing:
+            number = self._run.progress.global_step + 1  # it is counted at the step or the exit
+        return number > 0 and number % period == 0
 
     @property
     def sync_gradients(self) -> bool:
         """Whether this micro-batch closes its window."""
-        return self._slot.closing
+        return self._turn.slot.closing
 
     @property
     def updated(self) -> bool:
         """Whether `step` moved the weights on this micro-batch."""
-        return self._window.updated and self._window.closed_on is self._slot
+        return self._window.updated and self._window.closed_on is self._turn
 
     @property
     def window_loss(self) -> Tensor:
@@ -298,21 +315,18 @@ class MicroBatch:
     @property
     def grad_norm(self) -> Tensor | None:
         """The gradient's norm before clipping, if `step` has clipped on this micro-batch."""
-        return self._window.grad_norm if self._window.closed_on is self._slot else None
+        return self._window.grad_norm if self._window.closed_on is self._turn else None
 
     @property
     def is_filler(self) -> bool:
         """Whether this rank has run out of data, and replays a batch at weight 0."""
-        return self._slot.filler
+        return self._turn.slot.filler
 
     def __repr__(self) -> str:
-        if not hasattr(self, "_slot"):
+        if self._phase is _NEW:
             return "MicroBatch(not entered)"
         return (
-            f"MicroBatch(micro_step={self._slot.micro_step}, sync_gradients={self.sync_gradients}, "
-            f"window_weight={self.window_weight:g}, updated={self.updated})"
+            f"MicroBatch(micro_step={self._turn.slot.micro_step}, "
+            f"sync_gradients={self.sync_gradients}, window_weight={self.window_weight:g}, "
+            f"updated={self.updated})"
         )
-
-
-def _frozen(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(list(value) if isinstance(value, list) else value for value in arguments)

@@ -1,19 +1,21 @@
-"""A loader's state as plain, versioned data. docs/checkpoints.md describes the format."""
+"""A loader's state as plain, versioned data. docs/checkpoints.md describes the format.
+
+The keys are written out here, so that no renaming elsewhere can change them.
+"""
 
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
+from ._core.progress import ResumePoint
+from ._core.rules import WindowRule
+from ._core.run import Run
 from ._data import PlannedSource, Position, Source
 from ._errors import warn
-from ._position import Bookmark
-from ._run import Run
-from ._schedule import Schedule
 from ._world import world
 
 FORMAT = 1
@@ -21,58 +23,73 @@ _COUNTERS = ("global_step", "epoch")
 _PLACE = ("rank", "ranks", "source", "tail", "steps", "mark", "carried", "micro_step", "owed")
 
 
-def save(run: Run, source: Source, schedule: Schedule) -> dict[str, Any]:
-    bookmark, pass_ = _bookmark(run), run.training
-    in_pass = pass_ is not None and not pass_.following
-    rank, ranks = _seat(run)
+def save(run: Run, source: Source, rule: WindowRule) -> dict[str, Any]:
+    (global_step, point), pass_ = run.resume_point(), run.training
+    identity = source.identity() if pass_ is None or pass_.has_run_out() else pass_.identity
+    steps = run.loaded_steps
+    if pass_ is not None and pass_.turn is not None:
+        steps = run.progress.windows_before(pass_.turn), pass_.turn.slot.steps
+    rank, ranks = run.peers.seat()
+    if isinstance(source, PlannedSource):  # its windows are the same on any split
+        rank, ranks, steps = 0, 1, None
     place = {
         "rank": rank,
         "ranks": ranks,
-        "source": pass_.identity if pass_ is not None and in_pass else source.identity(),
-        "tail": schedule.tail,
-        "steps": (pass_.slot.global_step, pass_.slot.steps)
-        if pass_ and pass_.slot
-        else run.steps_seen,
-        "mark": _plain(bookmark.mark),
-        "carried": [(_plain(mark), count) for mark, count in bookmark.carried],
-        "micro_step": bookmark.micro_step,
-        "owed": list(run.owed),
+        "source": identity,
+        "tail": rule.tail,
+        "steps": steps,
+        "mark": _plain(point.position),
+        "carried": [(_plain(position), count) for position, count in point.carried],
+        "micro_step": point.micro_step,
+        "owed": list(run.optimizers.scheduler_due),
     }
-    if isinstance(source, PlannedSource):
-        place |= {"rank": 0, "ranks": 1, "steps": None}
     # torch.distributed.checkpoint keeps one value for each key, and loads only the keys that a
     # fresh state has. So each rank has a key of its own, and a tuple hides what varies.
     return {
         "accumctx_format": FORMAT,
-        "global_step": bookmark.global_step,
-        "epoch": bookmark.epoch,
-        f"rank{place['rank']}": (copy.deepcopy(place), _size(place)),
+        "global_step": global_step,
+        "epoch": point.epoch,
+        f"rank{rank}": (copy.deepcopy(place), _size(place)),
     }
 
 
-def _bookmark(run: Run) -> Bookmark:
-    """The end of the current window if its update is in the weights, else its start."""
-    pass_ = run.training
-    if pass_ is None or pass_.following:
-        return run.upcoming()
-    slot = pass_.slot
-    assert slot is not None
-    closed = [track for track in run.tracks.values() if track.window.closed_on is slot]
-    stepped = any(track.stepped() for track in closed)
-    step_to_come = slot.interrupted or any(track.expects_step() for track in closed)
-    if stepped or (slot.finished and not step_to_come):
-        return Bookmark(slot.global_step + 1, pass_.epoch, pass_.mark_after(slot))
-    return Bookmark(
-        slot.global_step, pass_.epoch, pass_.start, pass_.carried, pass_.start_micro_step
+def load(run: Run, source: Source, rule: WindowRule, state: Any) -> None:
+    """Check everything first, so that a bad state changes nothing."""
+    place = copy.deepcopy(_own_place(state))
+    carried = tuple((_position(mark), count) for mark, count in place["carried"])
+    point = ResumePoint(
+        state["epoch"], _position(place["mark"]), carried, place["micro_step"], True
     )
+    if isinstance(source, PlannedSource) or place["source"]["kind of loader"] == PlannedSource.kind:
+        _check_same(place["source"], source.identity())
+    elif point.is_in_mid_pass():
+        _check_same_split(run, source, rule, place)
+    elif place["source"] != source.identity():
+        point = point._replace(position=None)  # a new stage may begin between passes
+    elif place["rank"] != run.peers.seat()[0] and point.position is not None:
+        _warn_if_rank_specific(point.position, place["rank"])
+        point = point._replace(position=None)
+    point = _without_lost_batches(point) if source.resumable else _for_a_plain_stream(point)
+    source.prepare(point.position, point.epoch)
+    run.restart(state["global_step"], point, place["steps"])
+    run.optimizers.load_scheduler_due(place["owed"])
 
 
-def _seat(run: Run) -> tuple[int, int]:
-    return world()[0], world()[1] if run.group is None else run.group.size
+def change_source(run: Run, old: Source, new: Source) -> None:
+    """Make the next pass start on another loader, which a pending resume must allow."""
+    point = run.next_start()
+    if point.loaded and point.position is not None and point.position.begun:
+        _check_same(old.identity(), new.identity())
+    else:
+        run.note_loader_replaced()
+        point = run.next_start()
+        if point.loaded:
+            run.revise_next_start(_without_lost_batches(point))
+    new.prepare(point.position, point.epoch)
+    run.peers.forget_lengths()
 
 
 def _plain(position: Position | None) -> dict[str, Any] | None:
-    """A position under the keys of format 1."""
     if position is None:
         return None
     return {
@@ -105,43 +122,7 @@ def _size(value: Any) -> int:
     return 1 + (value.numel() if isinstance(value, Tensor) else 0)
 
 
-def load(run: Run, source: Source, schedule: Schedule, state: Any) -> None:
-    """Check everything first, so that a bad state changes nothing."""
-    place = copy.deepcopy(_place(state))
-    bookmark = Bookmark(
-        state["global_step"],
-        state["epoch"],
-        _position(place["mark"]),
-        [(_position(mark), count) for mark, count in place["carried"]],
-        place["micro_step"],
-        resumed=True,
-    )
-    if isinstance(source, PlannedSource) or place["source"]["kind of loader"] == PlannedSource.kind:
-        check_same(place["source"], source.identity())
-    elif in_mid_pass(bookmark):
-        _check_same_split(run, source, schedule, place)
-    elif place["source"] != source.identity():
-        bookmark.mark = None  # a new stage may begin between passes
-    elif place["rank"] != _seat(run)[0] and bookmark.mark is not None:
-        order, bookmark.mark = bookmark.mark.source_state or {}, None
-        if order.get("generators") or "state" in order:
-            warn(
-                f"This state is rank {place['rank']}'s, so this rank's loader keeps the generator "
-                "or state that it was built with, and may repeat an earlier epoch's order. Save "
-                "and load a state on each rank, or use a WindowSampler."
-            )
-    bookmark = _what_can_be_restored(source, bookmark)
-    source.prepare(bookmark.mark, bookmark.epoch)
-    run.restart(bookmark)
-    run.steps_seen = place["steps"]
-    run.owed[: len(place["owed"])] = place["owed"]
-
-
-def in_mid_pass(bookmark: Bookmark) -> bool:
-    return bool(bookmark.carried) or (bookmark.mark is not None and bookmark.mark.begun)
-
-
-def _place(state: Any) -> dict[str, Any]:
+def _own_place(state: Any) -> dict[str, Any]:
     if not isinstance(state, Mapping) or "accumctx_format" not in state:
         seen = f"keys {list(state)[:8]}" if isinstance(state, Mapping) else type(state).__name__
         raise ValueError(
@@ -173,7 +154,7 @@ def _place(state: Any) -> dict[str, Any]:
     return place
 
 
-def check_same(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def _check_same(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     for name, value in saved.items():
         if now.get(name) != value:
             raise ValueError(
@@ -183,38 +164,48 @@ def check_same(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
             )
 
 
-def _check_same_split(run: Run, source: Source, schedule: Schedule, place: dict[str, Any]) -> None:
-    rank, ranks = _seat(run)
+def _check_same_split(run: Run, source: Source, rule: WindowRule, place: dict[str, Any]) -> None:
+    rank, ranks = run.peers.seat()
     saved = {"rank count": place["ranks"], **place["source"], "tail": place["tail"]}
-    now = {"rank count": ranks, **source.identity(), "tail": schedule.tail}
+    now = {"rank count": ranks, **source.identity(), "tail": rule.tail}
     if place["steps"] is not None:
         global_step, saved["steps"] = place["steps"]
-        now["steps"] = schedule.steps(global_step)
+        now["steps"] = rule.steps(global_step)
     if not source.serves_every_rank():
         saved["rank"], now["rank"] = place["rank"], rank
-    check_same(saved, now)
+    _check_same(saved, now)
 
 
-def _what_can_be_restored(source: Source, bookmark: Bookmark) -> Bookmark:
-    mark = bookmark.mark
-    if not source.resumable:
-        if mark and (mark.exhausted or mark.known_length) and mark.known_length <= mark.index:
-            return dataclasses.replace(bookmark, mark=mark._replace(exhausted=True))
+def _warn_if_rank_specific(position: Position, saved_by: int) -> None:
+    source_state = position.source_state or {}
+    if source_state.get("generators") or "state" in source_state:
         warn(
-            "This loader has no state_dict() of its own, so its place cannot be restored: the "
-            "counters go on, but the pass starts afresh and may repeat samples. Give it "
-            "state_dict() and load_state_dict(), as torchdata's StatefulDataLoader has."
+            f"This state is rank {saved_by}'s, so this rank's loader keeps the generator or state "
+            "that it was built with, and may repeat an earlier epoch's order. Save and load a "
+            "state on each rank, or use a WindowSampler."
         )
-        return Bookmark(bookmark.global_step, bookmark.epoch, resumed=True)
-    return without_lost_batches(bookmark)
 
 
-def without_lost_batches(bookmark: Bookmark) -> Bookmark:
-    kept = [(mark, count) for mark, count in bookmark.carried if mark is not None]
-    if len(kept) < len(bookmark.carried):
+def _for_a_plain_stream(point: ResumePoint) -> ResumePoint:
+    """Its place cannot be restored, unless that is the end of a pass."""
+    position = point.position
+    if position is not None and (position.exhausted or position.known_length):
+        if position.known_length <= position.index:
+            return point._replace(position=position._replace(exhausted=True))
+    warn(
+        "This loader has no state_dict() of its own, so its place cannot be restored: the "
+        "counters go on, but the pass starts afresh and may repeat samples. Give it "
+        "state_dict() and load_state_dict(), as torchdata's StatefulDataLoader has."
+    )
+    return ResumePoint(point.epoch, loaded=True)
+
+
+def _without_lost_batches(point: ResumePoint) -> ResumePoint:
+    kept = tuple((position, count) for position, count in point.carried if position is not None)
+    if len(kept) < len(point.carried):
         warn(
             "The unfinished window began on a loader that has since been replaced, so those "
             "batches cannot be replayed, and its update is the mean of the rest. To avoid this, "
             "save at a window's end: `if micro.every(n):`."
         )
-    return dataclasses.replace(bookmark, carried=list(kept))
+    return point._replace(carried=kept)

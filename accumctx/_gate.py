@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from . import _private, _update
+from ._arguments import as_list, check_update
+from ._core import step
+from ._core.optimizers import Update, params_by_id, params_of, step_scheduler
+from ._core.run import Run
 from ._errors import AccumulationError
-from ._guards import advice, steps
-from ._model import params_by_id
-from ._run import Run
-from ._update import Update
+from ._guesses.stepping import are_placeholders, is_dummy_step
 
 
 class _Gate:
@@ -49,8 +49,10 @@ class _Gate:
 
 
 class GatedOptimizer(_Gate, Optimizer):
+    """Stands in for an optimizer, and steps it once a window as `MicroBatch.step` would."""
+
     _update: Update
-    _checked = False
+    _has_found_its_model = False
 
     def __init__(self, run: Run, update: Update) -> None:
         vars(self).update(_inner=update.optimizers[0], _run=run, _update=update)
@@ -76,64 +78,81 @@ class GatedOptimizer(_Gate, Optimizer):
             )
         run, inner = self._run, self._inner
         pass_ = run.training
-        slot = pass_.slot if pass_ is not None else None
-        if pass_ is None or slot is None or not slot.entered or not pass_.live:
+        turn = None if pass_ is None else pass_.turn
+        if pass_ is None or turn is None or not turn.entered or not pass_.running:
             self._step_outside_blocks()
             return
-        advice.follow_learning_rate(run, inner, slot)
-        if slot.closing:
-            for track in list(run.tracks.values()):
-                if track.window.open and track.is_trained_by(self._inner):
-                    _update.close_without_backward(run, track, slot)
-            _update.step(run, slot, self._update)
-        elif not self._checked:
-            self._check_loader()
+        run.guards.step_called(run, turn, inner)
+        if turn.slot.closing:
+            for each in list(run.accumulators.values()):
+                if each.is_gathering() and each.is_trained_by(inner):
+                    step.close_without_backward(run, each, turn)
+            step.step(run, turn, self._update)
+            return
+        if not self._has_found_its_model:
+            self._find_its_model()
+        self._clear_placeholders()
 
-    def _check_loader(self) -> None:
-        """Once, in mid-window: is it this loader's blocks that make our gradients?"""
-        tracks = [track for track in self._run.tracks.values() if track.is_trained_by(self._inner)]
-        for track in tracks:
-            track.managed = vars(self)["_checked"] = True
-        if not tracks:
+    def _find_its_model(self) -> None:
+        """In mid-window: is it this loader's blocks that make our gradients?"""
+        trained = [e for e in self._run.accumulators.values() if e.is_trained_by(self._inner)]
+        for each in trained:
+            each.note_stepped_by_us()
+        vars(self)["_has_found_its_model"] = bool(trained)
+        if not trained:
             self._step_outside_blocks()
+
+    def _clear_placeholders(self) -> None:
+        """Undo the zeros that torch's `get_state_dict` puts in `.grad` for a step of its own.
+
+        It clears them with `zero_grad`, which in mid-window does nothing.
+        """
+        if is_dummy_step(self._inner) and are_placeholders(params := params_of([self._inner])):
+            for param in params:
+                param.grad = None
 
     def _step_outside_blocks(self) -> None:
         run, inner = self._run, self._inner
-        slot = run.training.slot if run.training is not None else None
-        params = params_by_id([inner])
-        if slot is not None and slot.entered and slot.closing:  # just after its loop
-            if _update.step(run, slot, self._update) is not None:
+        turn = None if run.training is None else run.training.turn
+        if turn is not None and turn.entered and turn.slot.closing:  # just after its loop
+            if step.step(run, turn, self._update) is not None:
                 return
-        if any(t.window.open and t.is_trained_by(self._inner) for t in run.tracks.values()):
-            return
-        if steps.is_dummy_step(inner):
+        if any(
+            each.is_gathering() and each.is_trained_by(inner) for each in run.accumulators.values()
+        ):
+            self._clear_placeholders()
+        elif is_dummy_step(inner):
             inner.step()
-        else:
-            steps.tracks_to_step(run, None, params)
+        else:  # nothing to step on, but the guards may know of gradients from another loader
+            step.windows_to_step(run, None, params_by_id([inner]))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Never wipes a window that has not been stepped."""
-        for track in self._run.tracks.values():
-            window = track.window
-            current = track.closed_on_current_batch()
-            if window.open or (current and id(self._inner) not in window.stepped):
-                if len(self._run.tracks) == 1 or track.is_trained_by(self._inner):
+        accumulators = self._run.accumulators.values()
+        for each in accumulators:
+            ready = each.closed_on_current_batch() and id(self._inner) not in each.window.stepped_by
+            if each.is_gathering() or ready:
+                if len(accumulators) == 1 or each.is_trained_by(self._inner):
                     return
         self._inner.zero_grad(set_to_none)
 
 
 class GatedScheduler(_Gate, LRScheduler):
+    """Stands in for a scheduler, and moves it only after its optimizer has moved the weights."""
+
     _place: int
 
     def __init__(self, run: Run, scheduler: Any, optimizer: Optimizer) -> None:
-        vars(self).update(_inner=scheduler, _run=run, _place=run.follow(optimizer))
+        vars(self).update(
+            _inner=scheduler, _run=run, _place=run.optimizers.add_scheduler(optimizer)
+        )
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         """Moves only if the weights have moved since the last call."""
-        if self._run.owed[self._place]:
-            _private.note_optimizer_stepped(self._inner)
-            self._inner.step(*args, **kwargs)
-            self._run.owed[self._place] = False
+        optimizers = self._run.optimizers
+        if optimizers.scheduler_due[self._place]:
+            step_scheduler(self._inner, *args, **kwargs)
+            optimizers.note_scheduler_moved(self._place)
 
     def get_lr(self) -> Any:
         return self._inner.get_lr()
@@ -142,7 +161,7 @@ class GatedScheduler(_Gate, LRScheduler):
         return self._inner.get_last_lr()
 
 
-def ungated(run: Run, item: Any) -> Any:
+def _ungated(run: Run, item: Any) -> Any:
     if not isinstance(item, _Gate):
         return item
     if item._run is not run:
@@ -153,12 +172,19 @@ def ungated(run: Run, item: Any) -> Any:
     return item._inner
 
 
+def plain_optimizers(run: Run, optimizer: Any) -> list[Optimizer]:
+    """Check the argument of `micro.unscale`."""
+    optimizers = [_ungated(run, item) for item in as_list(optimizer)]
+    check_update(Update(optimizers, [], None, False))
+    return optimizers
+
+
 def as_update(
     run: Run, optimizer: Any, scheduler: Any, max_grad_norm: float | None, skip_nonfinite: bool
 ) -> Update:
     """Check the arguments of `micro.step`. A gated optimizer brings its own settings."""
-    given, schedulers = _update.as_list(optimizer), _update.as_list(scheduler)
-    optimizers = [ungated(run, item) for item in given]
+    given, schedulers = as_list(optimizer), as_list(scheduler)
+    optimizers = [_ungated(run, item) for item in given]
     for settings in (item._update for item in given if isinstance(item, GatedOptimizer)):
         skip_nonfinite = skip_nonfinite or settings.skip_nonfinite
         if max_grad_norm is None:
@@ -168,10 +194,10 @@ def as_update(
                 f"max_grad_norm is {max_grad_norm!r} here and {settings.max_grad_norm!r} in "
                 "gate(). Give it in one place."
             )
-    plain = [ungated(run, item) for item in schedulers]
-    _update.check_arguments(Update(optimizers, plain, max_grad_norm, skip_nonfinite))
+    plain_schedulers = [_ungated(run, item) for item in schedulers]
+    check_update(Update(optimizers, plain_schedulers, max_grad_norm, skip_nonfinite))
     for item in optimizers:
-        steps.forbid_raw_steps(run, item)
+        run.watch_optimizer(item)
     # A gated scheduler stays gated, so that a call of the loop's own does not move it twice.
     return Update(optimizers, schedulers, max_grad_norm, skip_nonfinite)
 
@@ -180,11 +206,9 @@ def gate(
     run: Run, optimizer: Any, scheduler: Any, max_grad_norm: float | None, skip_nonfinite: bool
 ) -> Any:
     update = as_update(run, [optimizer], None, max_grad_norm, skip_nonfinite)
-    if scheduler is not None and (
-        isinstance(scheduler, Optimizer) or not hasattr(scheduler, "step")
-    ):
-        raise TypeError(f"scheduler must be one scheduler, got {type(scheduler).__name__}.")
     gated = GatedOptimizer(run, update)
     if scheduler is None:
         return gated
-    return gated, GatedScheduler(run, ungated(run, scheduler), update.optimizers[0])
+    if isinstance(scheduler, Optimizer) or not hasattr(scheduler, "step"):
+        raise TypeError(f"scheduler must be one scheduler, got {type(scheduler).__name__}.")
+    return gated, GatedScheduler(run, _ungated(run, scheduler), update.optimizers[0])

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeVar, overload
 from torch.optim import Optimizer
 
 from . import _checkpoint, _gate
+from ._core.passes import TRAINING
+from ._core.rules import CountRule, PlanRule, Steps, Tail, WindowRule
+from ._core.run import Run
 from ._data import PlannedSource, Source, source_for
+from ._distributed.peers import Peers
+from ._distributed.ranks import Ranks
 from ._errors import integer
-from ._passes import Pass
-from ._planned import PlannedPass
-from ._ranks import Occasion, Ranks
-from ._run import Run
-from ._schedule import Schedule, Steps, Tail
+from ._guards import Guards
 from ._state import GradientState
-from ._world import world
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -61,16 +61,16 @@ class AccumulationLoader(Generic[Batch]):
         tail: Tail = "step",
         group: ProcessGroup | None = None,
     ) -> None:
-        self._schedule = Schedule(steps, tail)
         self._steps = steps
-        self._run = Run(None if group is None else Ranks.of_group(group))
+        self._count_rule = CountRule(steps, tail)
+        self._run = Run(Peers(None if group is None else Ranks.of_group(group)), Guards())
         self._state = GradientState(self._run)
-        self._source = self._checked_source(loader)
+        self._source, self._rule = self._source_and_rule(loader)
 
-    def _checked_source(self, loader: Iterable[Batch]) -> Source:
+    def _source_and_rule(self, loader: Iterable[Batch]) -> tuple[Source, WindowRule]:
         if isinstance(loader, AccumulationLoader):
             raise TypeError("loader is already wrapped. Wrap its .loader, or use it as it is.")
-        source, tail = source_for(loader), self._schedule.tail
+        source, tail = source_for(loader), self._count_rule.tail
         if isinstance(source, PlannedSource):
             if self._steps is not None or tail != "step":
                 given = f"tail={tail!r}" if self._steps is None else f"steps={self._steps!r}"
@@ -78,12 +78,29 @@ class AccumulationLoader(Generic[Batch]):
                     f"A WindowSampler decides where windows end, so {given} would contradict it. "
                     "Leave it out, and use the sampler's window_size and drop_last."
                 )
-        elif tail == "drop" and source.length() is None:
+            return source, PlanRule(source.windows)
+        if tail == "drop" and source.length() is None:
             raise ValueError(
                 "tail='drop' needs a length that can be trusted (a map-style DataLoader or a "
                 f"sequence), got {type(loader).__name__}. Use tail='step' or tail='carry'."
             )
-        return source
+        return source, self._count_rule
+
+    def __iter__(self) -> Iterator[Batch]:
+        run = self._run
+        pass_ = run.open_pass(self._source, self._rule)
+        try:
+            for turn in pass_.turns():
+                if not pass_.windows_cut:
+                    run.guards.first_batch_read(pass_, turn)
+                if pass_.phase is not TRAINING:
+                    run.note_visit(pass_)
+                yield pass_.feed.batch
+                if turn.slot.closing and pass_.phase is TRAINING:
+                    run.leave_closing_batch(pass_, turn)
+            run.end_pass(pass_)
+        finally:
+            run.close_pass(pass_)
 
     @property
     def state(self) -> GradientState:
@@ -97,50 +114,23 @@ class AccumulationLoader(Generic[Batch]):
 
     @loader.setter
     def loader(self, loader: Iterable[Batch]) -> None:
-        if loader is self.loader:
-            return
-        source, run = self._checked_source(loader), self._run
-        bookmark = run.upcoming()
-        if bookmark.resumed and bookmark.mark is not None and bookmark.mark.begun:
-            _checkpoint.check_same(self._source.identity(), source.identity())
-        else:
-            run.replaced = True
-            bookmark = run.upcoming()
-            if bookmark.resumed:
-                run.bookmark = _checkpoint.without_lost_batches(bookmark)
-        source.prepare(bookmark.mark, bookmark.epoch)
-        self._source, run.agreed = source, {}
-
-    def __iter__(self) -> Iterator[Batch]:
-        run, source = self._run, self._source
-        kind = PlannedPass if isinstance(source, PlannedSource) else Pass
-        pass_ = kind(source, self._schedule, run.upcoming())
-        pass_.inspecting = not run.had_a_window
-        run.visitors.eligible.add(pass_)
-        try:
-            for batch in pass_.batches():
-                if not pass_.training:
-                    run.visitors.yielded(pass_, run.training)
-                slot = pass_.slot
-                yield batch
-                if pass_.training and slot is not None and slot.closing:
-                    run.leave_closing_batch(pass_, slot)
-            run.end(pass_)
-        finally:
-            run.visitors.forget(pass_)
-            pass_.close()
+        if loader is not self.loader:
+            source, rule = self._source_and_rule(loader)
+            _checkpoint.change_source(self._run, self._source, source)
+            self._source, self._rule = source, rule
 
     def __len__(self) -> int:
-        source, pass_ = self._source, self._run.training
-        in_pass = pass_ is not None and pass_.live and not self._run.replaced
+        source, run = self._source, self._run
+        pass_ = run.training
+        if pass_ is not None and (run.loader_replaced or not pass_.running):
+            pass_ = None  # the question is about the next one
         if isinstance(source, PlannedSource):
-            if in_pass and isinstance(pass_, PlannedPass):
-                return source.batches_in(pass_.sampler_epoch())
-            return len(source.sampler)
+            position = None if pass_ is None else pass_.window_start.position
+            return source.batches_in(source.epoch_at(position))
         length = len(source.loader)
-        if self._schedule.tail == "drop":
-            first = pass_.bookmark.global_step if pass_ and in_pass else self._run.global_step
-            length -= self._schedule.full_windows(length, first)[1]
+        if self._rule.tail == "drop":
+            windows_before = run.progress.global_step if pass_ is None else pass_.windows_before
+            length -= self._count_rule.full_windows(length, windows_before)[1]
         return length
 
     def __bool__(self) -> bool:
@@ -173,25 +163,19 @@ class AccumulationLoader(Generic[Batch]):
     def total_steps(self, epochs: SupportsIndex = 1) -> int:
         """The updates that `epochs` passes make from the start. With `group=`, a collective."""
         epochs = integer("epochs", epochs, 0)
-        source, run = self._source, self._run
+        source, peers = self._source, self._run.peers
         if isinstance(source, PlannedSource):
             return source.windows * epochs
-        own = length = source.length()
-        if run.group is not None and run.group.size > 1:
-            row = [-1 if length is None else length]
-            lengths = run.group.gather(Occasion.COUNTING_TOTAL_STEPS, row)[0]
-            length = None if min(lengths) < 0 else int(max(lengths))
-        elif length is not None:
-            length = run.agreed.get(length, length)
+        own_length = source.length()
+        length = peers.longest_length(own_length)
         if length is None:
             raise TypeError(
                 f"total_steps() needs a trusted length, and {type(self.loader).__name__} "
                 "is read as a stream. Use a map-style DataLoader or a sequence, or choose the "
                 "number of updates yourself and stop on loader.state.global_step."
             )
-        total = self._schedule.total_steps(length, epochs)
-        if run.group is None and world()[1] > 1 and own not in run.agreed:
-            run.promised[own] = max(run.promised.get(own, (0, 0)), (epochs, total))
+        total = self._rule.total_steps(length, epochs)
+        peers.note_total_steps(own_length, epochs, total)
         return total
 
     @overload
@@ -231,14 +215,20 @@ class AccumulationLoader(Generic[Batch]):
 
     def state_dict(self) -> dict[str, Any]:
         """Small, plain data that may be taken at any moment. An unfinished window is replayed."""
-        return _checkpoint.save(self._run, self._source, self._schedule)
+        return _checkpoint.save(self._run, self._source, self._rule)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next training pass the rest of the one in which `state_dict` was taken."""
-        _checkpoint.load(self._run, self._source, self._schedule, state_dict)
+        _checkpoint.load(self._run, self._source, self._rule, state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_state": None}  # a copy of the state alone would be frozen
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields, _state=GradientState(fields["_run"]))
 
     def __repr__(self) -> str:
-        split = f"steps={self._steps or 1!r}, tail={self._schedule.tail!r}"
+        split = f"steps={self._steps or 1!r}, tail={self._rule.tail!r}"
         if isinstance(self._source, PlannedSource):
             split = repr(self._source.sampler)
         return f"AccumulationLoader({type(self.loader).__name__}, {split}, state={self.state!r})"

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset, default_collate
 
 from .._errors import integer
-from .._parallel import is_dtensor
+from .._torch import is_dtensor
 
 
 @dataclass(frozen=True)

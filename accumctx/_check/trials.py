@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .. import _private, _randomness
+from .. import _randomness
 from .._arguments import as_weight
 from .._block import accumulate
 from .._errors import AccumulationWarning
 from .._guards.advice import batch_norms
 from .._loader import wrap
-from .._model import leaves_of
+from .._torch import BatchNorm, leaves_of
 from . import restoring
 from .observer import Observer
 
@@ -63,7 +63,7 @@ class Trial:
     def split(self) -> Tensor:
         """The gradient through accumctx."""
         loader = wrap(self.micro_batches, len(self.micro_batches))
-        loader._run.alone = True
+        loader._run.peers.ignore_other_processes()
         with self._conditions() as (compute, _), warnings.catch_warnings():
             warnings.simplefilter("ignore", AccumulationWarning)
             for samples in loader:
@@ -169,7 +169,7 @@ def _seed(seed: int, devices: set[torch.device]) -> None:
 
 def _freeze_norms(model: nn.Module, undo: ExitStack) -> None:
     for norm in model.modules():
-        if isinstance(norm, _private.BatchNorm):
+        if isinstance(norm, BatchNorm):
             # In a hook, as loss_fn may call train().
             hook = norm.register_forward_pre_hook(lambda norm, _: setattr(norm, "training", False))
             undo.callback(hook.remove)

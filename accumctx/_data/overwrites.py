@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _private
+from .. import _torch
 from .._batches import arrays_in
 from .._errors import AccumulationError
 
@@ -75,7 +75,7 @@ def _contents(array: Any) -> Any:
     if _is_dense(array) and array.is_cpu:
         copied = array.detach().clone(memory_format=torch.contiguous_format)
         return copied.view(-1).view(torch.uint8)  # as bytes, a NaN equals itself
-    return _private.version(array)
+    return _torch.version(array)
 
 
 def _equal(first: Any, second: Any) -> bool:

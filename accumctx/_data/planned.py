@@ -29,6 +29,7 @@ class PlannedSource(Source):
 
     kind = "WindowSampler"
     resumable = True
+    plans_filler = True
 
     def __init__(self, loader: Any, sampler: WindowSampler) -> None:
         super().__init__(loader)
@@ -67,16 +68,6 @@ class PlannedSource(Source):
             return int(position.source_state["epoch"])
         return self.sampler._epoch
 
-    def advance_past(self, epoch: int) -> None:
-        """A pass trains on `epoch`, so give the next pass a new order, unless the loop has."""
-        self.sampler._advance_past(epoch)
-
-    def fingerprint(self, epoch: int) -> tuple[int, int, int]:
-        """A checksum of what all ranks must agree on, then the sampler's rank and world size."""
-        sampler = self.sampler
-        settings = self.identity(), sampler._batch_size, sampler._max_tokens, epoch
-        return zlib.crc32(repr(settings).encode()), sampler._rank, sampler._world_size
-
     # As a source
 
     @override
@@ -93,6 +84,16 @@ class PlannedSource(Source):
             self.sampler.set_epoch(position.source_state["epoch"])
         elif loaders.is_newly_built(self.sampler._epoch):
             self.sampler.set_epoch(epoch)
+
+    @override
+    def note_training(self, position: Position | None) -> None:
+        self.sampler._advance_past(self.epoch_at(position))  # the next pass gets a new order
+
+    @override
+    def fingerprint(self, position: Position | None) -> tuple[int, int, int]:
+        sampler, epoch = self.sampler, self.epoch_at(position)
+        settings = self.identity(), sampler._batch_size, sampler._max_tokens, epoch
+        return zlib.crc32(repr(settings).encode()), sampler._rank, sampler._world_size
 
     @override
     def between_passes(self, reader: Reader) -> SourceState:

@@ -23,6 +23,7 @@ class Source:
 
     kind = "stream"  # checkpoints hold these words
     resumable = False
+    plans_filler = False  # its sampler gives short ranks their filler
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -75,6 +76,13 @@ class Source:
             earlier.give_way_to(reader)
         self._open_readers.add(reader)
         return reader
+
+    def note_training(self, position: Position | None) -> None:
+        """The pass that is read from `position` is being trained on, so it is no evaluation."""
+
+    def fingerprint(self, position: Position | None) -> tuple[int, int, int]:
+        """Of a WindowSampler: a checksum that all ranks must share, its rank and its world size."""
+        return 0, 0, 0
 
     def _open(self, position: Position | None) -> Reader:
         if position is not None and position.exhausted:

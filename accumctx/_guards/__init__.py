@@ -1,4 +1,149 @@
-"""Everything that stops or warns a loop that would train wrongly, apart from the arithmetic.
+"""Everything that stops or warns a loop that would train wrongly.
 
+Guards only look: they read, warn, raise or spoil a window, and the core reads nothing of theirs.
 Each message says what was seen, what it would do to training, and what to type.
 """
+
+from __future__ import annotations
+
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from .._core.accumulator import Accumulator
+from .._core.observer import Observer
+from .._core.passes import Pass
+from .._core.progress import Turn
+from .._core.run import Run
+from .._core.window import EMPTY, Options, Term
+from . import blocks, optimizers, ranks
+from .advice import Advice
+from .early_steps import EarlySteps
+from .gradients import GradientWatch
+
+
+class Guards(Observer):
+    """One loader's guards. This class says which of them look at each moment."""
+
+    def __init__(self) -> None:
+        self._advice = Advice()
+        self._early_steps = EarlySteps(self._advice)
+        self._watches: dict[int, GradientWatch] = {}  # on each window, by its model's serial
+
+    # Passes
+
+    @override
+    def first_batch_read(self, pass_: Pass, turn: Turn) -> None:
+        self._advice.keep_arrays(pass_, turn)
+
+    @override
+    def training_began(self, run: Run, pass_: Pass, accumulator: Accumulator) -> None:
+        self._advice.check_sampler_padding(pass_.feed.source.loader)
+        ranks.check_sampler_is_local(run, pass_, accumulator)
+
+    @override
+    def read_ahead_seen(self) -> None:
+        self._advice.warn_of_read_ahead()
+
+    @override
+    def pass_ran_out(self, run: Run, pass_: Pass) -> None:
+        self._advice.check_idle_rest(pass_)
+
+    @override
+    def closing_batch_left(self, accumulator: Accumulator) -> None:
+        self._watches[accumulator.serial].release()
+        self._advice.note_window_finished()
+
+    @override
+    def restarted(self) -> None:
+        for watch in self._watches.values():
+            watch.release()
+        self._advice.note_restarted()
+
+    # Blocks
+
+    @override
+    def before_window(self, run: Run, accumulator: Accumulator, turn: Turn) -> None:
+        self._watches[accumulator.serial] = GradientWatch()
+        if len(self._watches) > len(run.accumulators):  # the run has forgotten a model
+            serials = {each.serial for each in run.accumulators.values()}
+            self._watches = {n: watch for n, watch in self._watches.items() if n in serials}
+        blocks.check_gradients_are_free(run, accumulator, turn)
+
+    @override
+    def block_entered(
+        self, run: Run, accumulator: Accumulator, turn: Turn, options: Options
+    ) -> None:
+        window = accumulator.window
+        if window.phase is EMPTY:
+            if accumulator.model.replicas.adapters:
+                ranks.check_settings(run, accumulator)
+            self._advice.check_model(accumulator, turn.slot)
+        elif options is not window.options:
+            blocks.check_options(window, options)
+        if turn.slot.closing and len(run.accumulators) > 1:
+            self._early_steps.watch_forwards(run, accumulator, turn)
+
+    @override
+    def before_backward(
+        self, run: Run, accumulator: Accumulator, turn: Turn, term: Term, weight: float | None
+    ) -> None:
+        window = accumulator.window
+        if weight is not None:
+            blocks.check_further_backward(accumulator, term.weight, weight)
+        elif self._advice.looks_for_labels and not term.weight_is_given:
+            self._advice.check_labels(turn, term)
+        if term.reduction != window.reduction or term.weight_is_given != window.weights_are_given:
+            blocks.check_weighing(window, term)
+        self._watches[accumulator.serial].check_untouched(accumulator, closing=turn.slot.closing)
+        if turn.slot.closing and len(run.accumulators) > 1:
+            self._early_steps.check_closing_backward(run, accumulator, turn, term.loss)
+        if window.scaler is not None and not window.begun:
+            blocks.check_not_scaled(window, term.loss)
+
+    @override
+    def after_backward(self, accumulator: Accumulator, turn: Turn, may_reduce: bool) -> None:
+        watch = self._watches[accumulator.serial]
+        if accumulator.model.replicas.adapters:
+            if fault := ranks.fault_in_reduction(accumulator, turn.slot.closing, may_reduce):
+                watch.fail(accumulator, fault)
+        watch.record(accumulator, closing=turn.slot.closing)
+
+    @override
+    def block_left(self, run: Run, accumulator: Accumulator, turn: Turn, skipped: bool) -> None:
+        if turn.slot.closing:
+            self._early_steps.stop_watching(accumulator)
+        if skipped:  # else the next backward will look
+            self._watches[accumulator.serial].check_untouched(accumulator, closing=False)
+        # A loop may call micro.step only `if micro.sync_gradients:`.
+        update = accumulator.update
+        if update is not None and self._advice.rate_seen_on is not turn and not turn.interrupted:
+            self._advice.follow_learning_rate(run, turn, update.optimizers[0])
+
+    # Steps
+
+    @override
+    def step_called(self, run: Run, turn: Turn, optimizer: Optimizer) -> None:
+        self._advice.follow_learning_rate(run, turn, optimizer)
+
+    @override
+    def before_closing_unaided(self, accumulator: Accumulator) -> None:
+        watch = self._watches[accumulator.serial]
+        watch.check_untouched(accumulator, closing=True)
+        if not accumulator.model.replicas.adapters:
+            watch.release()
+
+    @override
+    def before_unscale(self, ready: list[Accumulator], outsiders: list[Tensor]) -> None:
+        for each in ready:
+            self._watches[each.serial].check_untouched(each, closing=True)
+        for param in outsiders:
+            optimizers.check_outsider(param, has_window=bool(ready))
+
+    @override
+    def before_step(self, accumulator: Accumulator) -> None:
+        self._watches[accumulator.serial].check_not_wiped(accumulator)
+
+    @override
+    def before_raw_step(self, run: Run, accumulator: Accumulator, optimizer: Optimizer) -> None:
+        optimizers.check_raw_step(run, accumulator, optimizer, self._watches[accumulator.serial])

@@ -1,32 +1,167 @@
-"""Warnings for loops that run, but not as the big batch would. Each comes once per loader."""
+"""Warnings for loops that run, but not as the big batch would. Each comes once for a loader."""
 
 from __future__ import annotations
 
-import threading
-from contextlib import ExitStack
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
-from .. import _private
+from .._batches import arrays_in
+from .._core.accumulator import Accumulator
+from .._core.passes import Pass
+from .._core.progress import Turn
+from .._core.rules import Slot
+from .._core.run import Run
+from .._core.window import Term
 from .._errors import warn
-from .._guesses import loaders
-from .._model import HALVES, leaves_of
-from .._passes import Pass
-from .._position import Slot
-from .._run import Run
-from .._track import Track
+from .._guesses.loaders import samplers
+from .._torch import HALVES, BatchNorm
 
 _LONG_WINDOW = 32  # micro-batches; a bf16 sum of this many is about 0.6% off
 
 
-def _once(run: Run, topic: str, message: str) -> None:
-    if topic not in run.warned:
-        run.warned.add(topic)
-        warn(message)
+class _Rate(NamedTuple):
+    """An optimizer's learning rate as it was on one batch."""
+
+    rate: Any
+    turn: Turn
+    windows_before: int
+    moves: int = 0  # batches in a row on which it had changed
+    moves_in_mid_window: int = 0
+
+
+class Advice:
+    """Remembers what has been said, and the little that it needs in order to know what to say."""
+
+    def __init__(self) -> None:
+        self.looks_for_labels = True  # until the run's first window ends
+        self.rate_seen_on: Turn | None = None
+        self._topics: set[str] = set()
+        self._arrays: weakref.WeakKeyDictionary[Turn, list[Any]] = weakref.WeakKeyDictionary()
+        self._rates: dict[int, _Rate] = {}  # by the id of the optimizer
+        self._idle_rests = 0
+
+    def has_warned(self, topic: str) -> bool:
+        return topic in self._topics
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
+            warn(message)
+
+    # The model
+
+    def check_model(self, accumulator: Accumulator, slot: Slot) -> None:
+        """At the start of a window."""
+        model, batches = accumulator.model, slot.batches_to_come + 1
+        if model.norms and (model.replicas.ranks or not slot.closing):
+            self._check_batch_norm(accumulator, one_batch=slot.closing)
+        if batches >= _LONG_WINDOW and accumulator.window.options.sum_dtype is None:
+            if not self.has_warned("half") and model.trains_dtype(*HALVES):
+                self.warn_once(
+                    "half",
+                    f"The gradients of {batches} micro-batches are being summed in bf16 or fp16, "
+                    "where rounding loses the later ones. Pass "
+                    "accumulate(..., sum_dtype=torch.float32).",
+                )
+
+    def _check_batch_norm(self, accumulator: Accumulator, *, one_batch: bool) -> None:
+        topic = f"batch norm {id(accumulator.model.norms[0])}"
+        if self.has_warned(topic):
+            return
+        roots = accumulator.model.roots
+        if names := [n for root in roots for n in batch_norms(root, across_ranks_only=one_batch)]:
+            self.warn_once(
+                topic,
+                f"BatchNorm in training mode ({listed(names)}) normalises each micro-batch by its "
+                "own statistics, so the result depends on the split. Use GroupNorm or LayerNorm, "
+                "put those layers in eval() mode, or keep the micro-batch size fixed.",
+            )
+
+    # The data
+
+    def keep_arrays(self, pass_: Pass, turn: Turn) -> None:
+        """Now, as the loop may pop its labels from the batch."""
+        if self.looks_for_labels:
+            self._arrays[turn] = arrays_in(pass_.feed.batch)
+
+    def note_window_finished(self) -> None:
+        self.looks_for_labels = False
+        self._arrays.clear()
+
+    def check_labels(self, turn: Turn, term: Term) -> None:
+        """For a loss that was given no weight."""
+        if term.reduction != "mean" or turn.slot.filler or self.has_warned("labels"):
+            return
+        if any(map(_has_ignored_labels, self._arrays.get(turn, ()))):
+            self.warn_once(
+                "labels",
+                "The batch has labels of -100, so the loss is probably a mean over tokens, but "
+                "without weight= each micro-batch is weighted by its samples, and the update "
+                "depends on the split. Pass micro.backward(loss, weight=(labels != -100).sum()).",
+            )
+
+    def check_sampler_padding(self, loader: Any) -> None:
+        for sampler in samplers(loader):
+            if isinstance(sampler, DistributedSampler):
+                dataset: Any = sampler.dataset
+                if (repeats := sampler.total_size - len(dataset)) > 0:
+                    self.warn_once(
+                        "padding",
+                        f"DistributedSampler repeats {repeats} of the {len(dataset)} samples to "
+                        "even out the ranks, so they count twice in each epoch. Use a "
+                        "WindowSampler, or DistributedSampler(..., drop_last=True).",
+                    )
+
+    def warn_of_read_ahead(self) -> None:
+        self.warn_once(
+            "read ahead",
+            "Something outside wrap() reads batches ahead of the blocks, so window ends and sample "
+            "counts belong to later batches than those being trained on. Put wrap() outside it: "
+            "wrap(prefetcher(loader), steps).",
+        )
+
+    def check_idle_rest(self, pass_: Pass) -> None:
+        """An evaluation, or a loop that skips all of it. They look alike until it is repeated."""
+        if not (pass_.start.loaded and torch.is_grad_enabled()):
+            return
+        self._idle_rests += 1
+        if self._idle_rests == 2:
+            warn(
+                "The rest of the resumed pass has been read twice with no block. Like an "
+                "evaluation, that leaves it pending, so training will never get past it. Skip a "
+                "batch with micro.backward(loss, weight=0) rather than `continue`. If these were "
+                "evaluations, run them under torch.no_grad()."
+            )
+
+    def note_restarted(self) -> None:
+        self._idle_rests = 0
+
+    # The learning rate
+
+    def follow_learning_rate(self, run: Run, turn: Turn, optimizer: Optimizer) -> None:
+        self.rate_seen_on = turn
+        last = self._rates.get(id(optimizer))
+        if last is not None and last.turn is turn:
+            return
+        rate, windows = optimizer.param_groups[0].get("lr"), run.progress.windows_before(turn)
+        if last is None or type(rate) is Tensor or rate == last.rate:  # a tensor would make us wait
+            self._rates[id(optimizer)] = _Rate(rate, turn, windows)
+            return
+        in_mid_window = last.moves_in_mid_window + (windows == last.windows_before)
+        self._rates[id(optimizer)] = _Rate(rate, turn, windows, last.moves + 1, in_mid_window)
+        # One move is a plateau scheduler or a hand-set rate; a run of them is a stray scheduler.
+        if last.moves + 1 >= 3 and in_mid_window >= 2:
+            self.warn_once(
+                "learning rate",
+                "The learning rate changes on every micro-batch, so the schedule runs `steps` "
+                "times too fast. Step the scheduler through micro.step(optimizer, scheduler), or "
+                "use the one that loader.gate(optimizer, scheduler) returns.",
+            )
 
 
 def batch_norms(model: nn.Module, *, across_ranks_only: bool = False) -> list[str]:
@@ -34,7 +169,7 @@ def batch_norms(model: nn.Module, *, across_ranks_only: bool = False) -> list[st
     return [
         name or type(norm).__name__
         for name, norm in model.named_modules()
-        if isinstance(norm, _private.BatchNorm)
+        if isinstance(norm, BatchNorm)
         and (norm.training or norm.running_mean is None)
         and not (across_ranks_only and isinstance(norm, nn.SyncBatchNorm))
     ]
@@ -44,135 +179,10 @@ def listed(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def on_window_start(run: Run, track: Track, slot: Slot) -> None:
-    model = track.model
-    topic = f"batch norm {id(model.norms[0])}" if model.norms else None
-    if topic and topic not in run.warned and (model.ranks or not slot.closing):
-        found = [batch_norms(root, across_ranks_only=slot.closing) for root in model.roots]
-        if names := [name for names in found for name in names]:
-            _once(
-                run,
-                topic,
-                f"BatchNorm in training mode ({listed(names)}) normalises each micro-batch by its "
-                "own statistics, so the result depends on the split. Use GroupNorm or LayerNorm, "
-                "put those layers in eval() mode, or keep the micro-batch size fixed.",
-            )
-    if slot.remaining + 1 >= _LONG_WINDOW and track.window.options.sum_dtype is None:
-        if "half" not in run.warned and model.has_dtype(*HALVES):
-            _once(
-                run,
-                "half",
-                f"The gradients of {slot.remaining + 1} micro-batches are being summed in bf16 or "
-                "fp16, where rounding loses the later ones. Pass "
-                "accumulate(..., sum_dtype=torch.float32).",
-            )
-
-
-def on_omitted_weight(run: Run, arrays: list[Any]) -> None:
-    for array in arrays:
-        if isinstance(array, Tensor):
-            labels = array.is_cpu and array.dtype in (torch.int64, torch.int32, torch.int16)
-            labels = labels and array.layout is torch.strided and not array.is_nested
-        else:
-            labels = getattr(getattr(array, "dtype", None), "kind", "") == "i"
-        if labels and "labels" not in run.warned and (array == -100).any():
-            _once(
-                run,
-                "labels",
-                "The batch has labels of -100, so the loss is probably a mean over tokens, but "
-                "without weight= each micro-batch is weighted by its samples, and the update "
-                "depends on the split. Pass micro.backward(loss, weight=(labels != -100).sum()).",
-            )
-
-
-def on_training_pass(run: Run, pass_: Pass, loader: Any) -> None:
-    if pass_.thread != threading.get_ident() and run.skipped_at_start > 0:
-        on_read_ahead(run)
-    for sampler in loaders.samplers(loader):
-        if isinstance(sampler, DistributedSampler):
-            dataset: Any = sampler.dataset
-            if (repeats := sampler.total_size - len(dataset)) > 0:
-                _once(
-                    run,
-                    "padding",
-                    f"DistributedSampler repeats {repeats} of the {len(dataset)} samples to even "
-                    "out the ranks, so they count twice in each epoch. Use a WindowSampler, or "
-                    "DistributedSampler(..., drop_last=True).",
-                )
-
-
-def on_read_ahead(run: Run) -> None:
-    _once(
-        run,
-        "read ahead",
-        "Something outside wrap() reads batches ahead of the blocks, so window ends and sample "
-        "counts belong to later batches than those being trained on. Put wrap() outside it: "
-        "wrap(prefetcher(loader), steps).",
-    )
-
-
-def follow_learning_rate(run: Run, optimizer: Optimizer, slot: Slot) -> None:
-    """Follow the learning rate from one micro-batch to the next."""
-    rate = optimizer.param_groups[0].get("lr")
-    last = run.rates.get(id(optimizer))
-    if last is None or type(rate) is Tensor or rate == last[0]:  # reading a tensor would wait
-        if last is None or last[1] is not slot:
-            run.rates[id(optimizer)] = rate, slot, 0, 0
-        return
-    _, last_slot, moves, in_window = last
-    if last_slot is slot:
-        return
-    moves, in_window = moves + 1, in_window + (slot.global_step == last_slot.global_step)
-    run.rates[id(optimizer)] = rate, slot, moves, in_window
-    # One move is a plateau scheduler or a hand-set rate; a run of them is a stray scheduler.
-    if moves >= 3 and in_window >= 2:
-        _once(
-            run,
-            "learning rate",
-            "The learning rate changes on every micro-batch, so the schedule runs `steps` times "
-            "too fast. Step the scheduler through micro.step(optimizer, scheduler), or use the "
-            "one that loader.gate(optimizer, scheduler) returns.",
-        )
-
-
-def may_use_stepped_model(run: Run, track: Track) -> bool:
-    return track.watch.thorough and track.window.open and "early step" not in run.warned
-
-
-def watch_other_models(run: Run, track: Track, slot: Slot, undo: ExitStack) -> None:
-    """Catch this closing block calling a model that has already been stepped."""
-    for other in _closed_others(run, track, slot):
-        if other.stepped():
-            for root in other.model.roots:
-                hook = root.register_forward_pre_hook(_Witness(run.calls_to_stepped))
-                undo.callback(hook.remove)
-    run.calls_to_stepped.clear()
-
-
-def on_closing_backward(run: Run, track: Track, slot: Slot, loss: Tensor) -> None:
-    stepped = [other for other in _closed_others(run, track, slot) if other.stepped()]
-    if stepped and (
-        run.calls_to_stepped
-        or any(id(leaf) in other.model.held for leaf in leaves_of(loss) for other in stepped)
-    ):
-        _once(
-            run,
-            "early step",
-            "One model was stepped before another's closing backward, which uses it: this "
-            "micro-batch sees its new weights and the earlier ones saw the old, so the result "
-            "depends on the split. Call both micro.step() after both micro.backward().",
-        )
-
-
-def _closed_others(run: Run, track: Track, slot: Slot) -> list[Track]:
-    return [t for t in run.tracks.values() if t is not track and t.window.closed_on is slot]
-
-
-class _Witness:
-    """A forward hook that survives pickling, in case the model is saved inside the block."""
-
-    def __init__(self, calls: set[bool]) -> None:
-        self._calls = calls
-
-    def __call__(self, module: nn.Module, args: Any) -> None:
-        self._calls.add(True)
+def _has_ignored_labels(array: Any) -> bool:
+    if isinstance(array, Tensor):
+        may_be_labels = array.is_cpu and array.dtype in (torch.int64, torch.int32, torch.int16)
+        may_be_labels = may_be_labels and array.layout is torch.strided and not array.is_nested
+    else:
+        may_be_labels = getattr(getattr(array, "dtype", None), "kind", "") == "i"
+    return may_be_labels and bool((array == -100).any())

@@ -7,12 +7,16 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from accumctx import _private
+from accumctx import _torch
 from accumctx._check.observer import argument_names
 from accumctx._check.trials import batch_in_float64
+from accumctx._core.model import survey
+from accumctx._core.optimizers import step_scheduler
+from accumctx._core.scalers import overflow_flags
 from accumctx._data import map_style
 from accumctx._data.reader import pass_token
 from accumctx._data.stateful import point_state_at
+from accumctx._guesses.precision import dtypes_into
 from tests.support.oracle import decay, make_model, sgd
 
 
@@ -20,7 +24,7 @@ def test_survey_is_modules_and_parameters():
     shared = nn.Linear(2, 2, bias=False)
     model = nn.Sequential(make_model(), shared, nn.Sequential(shared))
     model.register_module("empty", None)
-    modules, params = _private.survey([model, shared])
+    modules, params = survey([model, shared])
     assert modules == list(model.modules())
     assert list(params) == list(map(id, model.parameters()))
 
@@ -28,34 +32,35 @@ def test_survey_is_modules_and_parameters():
 def test_stamps_see_writes_and_replacements():
     params = [torch.ones(1, requires_grad=True) for _ in range(4)]
     sum(params[:3]).backward()
-    stamps, version = _private.stamp(params), _private.version(params[0])
-    assert not _private.outdated(stamps)
+    stamps, version = _torch.stamp(params), _torch.version(params[0])
+    assert not _torch.outdated(stamps)
     (params[1] + params[3]).backward()
     params[2].grad = params[2].grad.clone()
-    assert [id(entry[0]) for entry in _private.outdated(stamps)] == list(map(id, params[1:]))
+    assert [id(entry[0]) for entry in _torch.outdated(stamps)] == list(map(id, params[1:]))
     params[0].detach().add_(1)
-    assert _private.version(params[0]) > version
+    assert _torch.version(params[0]) > version
 
 
 def test_backward_takes_a_seed_inputs_and_a_kept_graph():
     a, b = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     loss = (a * b).sum()
-    _private.backward(loss, torch.tensor(3.0), True, (a,))
+    assert _torch._run_backward is not None  # else the public function serves, more slowly
+    _torch.backward(loss, torch.tensor(3.0), True, (a,))
     with torch.device("cpu"):  # a torch function mode
-        _private.backward(loss, torch.tensor(2.0), False, ())
+        _torch.backward(loss, torch.tensor(2.0), False, ())
     assert (a.grad.tolist(), b.grad.tolist()) == ([5, 5], [2, 2])
 
 
-def test_multiply_does_not_round_its_factor():
+def test_rescale_does_not_round_its_factor():
     values = torch.randn(100_000).bfloat16()
-    _private.multiply([scaled := values.clone()], 1.003)
+    _torch.rescale([scaled := values.clone()], 1.003)
     assert abs((scaled.double() / values.double()).nanmean() - 1.003) < 2e-4
 
 
 def test_norm_classes():
-    assert all(issubclass(kind, _private.BatchNorm) for kind in (nn.SyncBatchNorm, nn.BatchNorm3d))
-    assert issubclass(nn.InstanceNorm1d, _private.RunningNorm)
-    assert not issubclass(nn.InstanceNorm1d, _private.BatchNorm)
+    assert all(issubclass(kind, _torch.BatchNorm) for kind in (nn.SyncBatchNorm, nn.BatchNorm3d))
+    assert issubclass(nn.InstanceNorm1d, _torch.RunningNorm)
+    assert not issubclass(nn.InstanceNorm1d, _torch.BatchNorm)
 
 
 def test_operator_helpers():
@@ -66,27 +71,27 @@ def test_operator_helpers():
 
 def test_a_scheduler_told_of_a_step_does_not_warn():
     schedulers = decay(sgd(make_model())), decay(sgd(make_model()))
-    _private.note_optimizer_stepped(schedulers[0])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for count, scheduler in enumerate(schedulers):
-            scheduler.step()
-            assert len(caught) == count
+        step_scheduler(schedulers[0])
+        assert not caught
+        schedulers[1].step()
+        assert len(caught) == 1
 
 
-def test_scaler_verdicts():
+def test_a_scalers_overflow_flags():
     model, scaler = make_model(), torch.amp.GradScaler("cpu")
     finite, infinite = sgd(model[0]), sgd(model[2])
     scaler.scale(model[0].bias.sum() + model[2].bias.sum() * torch.inf).backward()
-    assert not _private.scaler_verdicts(scaler)
+    assert not overflow_flags(scaler)
     scaler.unscale_(finite), scaler.unscale_(infinite)
-    assert [_private.scaler_verdicts(scaler, o) for o in (finite, infinite, None)] == [
+    assert [overflow_flags(scaler, o) for o in (finite, infinite, None)] == [
         [0],
         [1],
         [0, 1],
     ]
     scaler.update()
-    assert not _private.scaler_verdicts(scaler)
+    assert not overflow_flags(scaler)
 
 
 def test_dataloader_internals():
@@ -113,4 +118,4 @@ def test_following_a_stateful_loaders_iterator():
 
 def test_a_graph_node_tells_its_gradients_dtypes():
     half = torch.ones(1, requires_grad=True).half()
-    assert _private.dtypes_into(half.grad_fn) == [torch.float16]
+    assert dtypes_into(half.grad_fn) == [torch.float16]

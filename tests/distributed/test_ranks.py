@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from accumctx._ranks import collective_device
+from accumctx._distributed.ranks import collective_device
 from tests.distributed.cases import ddp, ddp_faults, four, nccl, resume, sharded
 from tests.support.launch import assert_passes, cases_of
 

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._errors import AccumulationError
+from .._errors import AccumulationError
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_WIDTH = 13
+Record = TypeVar("Record", bound=tuple[Any, ...])
+
+SAME_STEPS = "Give wrap() the same steps= and tail= on every rank."
+SAME_PLACE = (
+    "Load the same checkpoint on every rank, and skip a batch with "
+    "micro.backward(loss, weight=0) rather than `continue`."
+)
+_WIDTH = 13  # the rank, the occasion, and the fields of the longest record
 
 
 class Occasion(enum.IntEnum):
@@ -49,10 +56,6 @@ class Ranks:
         self.size = len(self.members)
         self.prefer(device)
 
-    def prefer(self, device: torch.device | None) -> None:
-        """Use the model's device for collectives, if the backend needs such a one."""
-        self.device = collective_device(dist.get_backend_config(self.groups[0]), device)
-
     @classmethod
     def of_group(cls, group: Any, device: torch.device | None = None) -> Ranks:
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
@@ -62,36 +65,49 @@ class Ranks:
             )
         return cls([group], dist.get_process_group_ranks(group), device)
 
-    def gather(self, occasion: Occasion, values: Sequence[Any]) -> list[tuple[float, ...]]:
-        """For each of `values`, what every rank has. The last may be a scalar on any device."""
-        pending = isinstance(values[-1], Tensor)
-        row = [dist.get_rank(), occasion, *values[: len(values) - pending]]
-        table = torch.tensor(
-            row + [0] * (_WIDTH - len(row)), dtype=torch.float64, device=self.device
-        )
-        if pending:
+    def prefer(self, device: torch.device | None) -> None:
+        """Use the model's device for collectives, if the backend needs such a one."""
+        self.device = collective_device(dist.get_backend_config(self.groups[0]), device)
+
+    def gather(self, occasion: Occasion, record: Record) -> list[Record]:
+        """Every rank's `record`, a named tuple of numbers, in rank order and as floats."""
+        kind: Any = type(record)
+        return [kind(*row) for row in self._gather_rows(occasion, record)]
+
+    def gather_number(self, occasion: Occasion, number: float) -> list[float]:
+        """Every rank's `number`, in rank order."""
+        return [row[0] for row in self._gather_rows(occasion, [number])]
+
+    def _gather_rows(self, occasion: Occasion, values: Sequence[Any]) -> list[list[float]]:
+        """The last of `values` may be a scalar tensor on any device."""
+        ends_in_tensor = isinstance(values[-1], Tensor)
+        row = [dist.get_rank(), occasion, *(values[:-1] if ends_in_tensor else values)]
+        padding = [0] * (_WIDTH - len(row))
+        table = torch.tensor(row + padding, dtype=torch.float64, device=self.device)
+        if ends_in_tensor:
             table[len(row)].copy_(values[-1])
         # A gather takes half the round trips of an all-reduce. Newer releases rename it.
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         for group in self.groups:
             part, table = table, table.new_empty(len(table) * group.size())
             gather(table, part, group=group)
-        _, occasions, *columns = zip(*sorted(table.view(-1, _WIDTH).tolist()), strict=True)
-        if len(set(occasions)) > 1:
-            doing = [Occasion(int(code)).name.lower().replace("_", " ") for code in occasions]
+        rows = sorted(table.view(-1, _WIDTH).tolist())
+        doing = [Occasion(int(row[1])).name.lower().replace("_", " ") for row in rows]
+        if len(set(doing)) > 1:
             raise AccumulationError(
                 f"The ranks are out of step ({self.describe(doing)}), so their gradients would "
                 "belong to different windows. Give every rank the same steps=, `break` on all "
                 "ranks or none, and skip a batch with micro.backward(loss, weight=0)."
             )
-        return columns
+        return [row[2 : 2 + len(values)] for row in rows]
 
-    def agree(self, column: Sequence[float], what: str, remedy: str) -> None:
+    def agree(self, values: Iterable[float], what: str, remedy: str) -> None:
         """Raise on every rank unless all have the same value."""
+        column = [int(value) for value in values]
         if len(set(column)) > 1:
             raise AccumulationError(
-                f"The ranks disagree on {what} ({self.describe([int(v) for v in column])}), so "
-                f"their gradients would not add up to one batch. {remedy}"
+                f"The ranks disagree on {what} ({self.describe(column)}), so their gradients "
+                f"would not add up to one batch. {remedy}"
             )
 
     def describe(self, column: Sequence[object]) -> str:

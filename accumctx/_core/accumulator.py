@@ -1,0 +1,202 @@
+"""One model as it is trained on one loader."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .. import _torch
+from .._guesses.outsiders import Outsiders
+from .._guesses.ownership import Ownership
+from .._guesses.stepping import HandSteps
+from .model import Model
+from .optimizers import Update, params_of
+from .passes import OVERTAKEN, Pass
+from .progress import Progress, Turn
+from .window import CLOSED, GATHERING, Options, Term, Window
+
+
+class Accumulator:
+    """Owns a model's gradients: it starts each window from zero, and runs each backward."""
+
+    def __init__(self, model: Model, serial: int, options: Options) -> None:
+        self.model = model
+        self.serial = serial  # which of the loader's models this is; the same on every rank
+        self.window = Window(model, options)
+        self.ownership = Ownership(self)
+        self.hand_steps = HandSteps(model)
+        self.stepped_by_us = False  # by micro.step or a gated optimizer, rather than by hand
+        self.step_arguments: Any = None  # the latest of micro.step
+        self.update: Update | None = None  # and what they came to
+        # Where its latest block was, and whether that block is still running.
+        self.pass_: Pass | None = None
+        self.turn: Turn | None = None
+        self.in_block = False
+        # Looking at every parameter on every batch is left to windows 1, 2, 4, 8, ...: most of
+        # what there is to find is there from the start.
+        self.thorough = True
+        self._window_number = 1
+        self._last_active_step = 0
+        self._missed_end_after: Turn | None = None
+        self._outsiders = Outsiders()
+
+    # Blocks
+
+    def prepare_window(self) -> None:
+        """Let go of the last window, and find the parameters for the next."""
+        self.ownership.release()
+        self.hand_steps.start_window()
+        self.model.refresh()
+
+    def start_window(self, options: Options) -> None:
+        # A gradient that no window made came from a backward between blocks. It stays until the
+        # first backward, so that the guards can see whether the block zeroes it.
+        if not (self.window.phase in CLOSED and self.ownership.unclaimed()):
+            self.model.drop_grads()
+        self.ownership.start_window()
+        self._window_number += self.window.begun
+        self.thorough = self._window_number.bit_count() == 1
+        self.window = Window(self.model, options)
+
+    def enter_block(self, pass_: Pass, turn: Turn, progress: Progress) -> None:
+        if self.thorough and not self.stepped_by_us and self.window.phase in GATHERING:
+            self.hand_steps.follow_writes()  # now, as a forward may write to weights too
+        self.pass_, self.turn, self.in_block = pass_, turn, True
+        self._last_active_step = progress.windows_before(turn)
+        turn.note_entered()
+
+    def leave_block(self, turn: Turn, *, interrupted: bool) -> None:
+        self.in_block = False
+        turn.note_left(interrupted=interrupted)
+
+    def allow_retry(self) -> None:
+        """Its block raised before it had added anything, so the batch may have another."""
+        self.turn = None
+
+    # Backward
+
+    def prepare_backward(self, term: Term, turn: Turn, models: Collection[Accumulator]) -> None:
+        """Make sure that the tensors which `term` trains are ours, and start from zero."""
+        window = self.window
+        if not window.begun:
+            for param in self.model.holders():  # the loop's own `zero_grad` may have left zeros
+                if param.grad is not None:
+                    param.grad = None
+        if self.stepped_by_us or not (self.thorough or not window.weight):
+            return
+        # In a window of one batch on one rank, any gradient is on the right scale by itself.
+        if window.begun or not turn.slot.closing or self.model.replicas.ranks is not None:
+            self._adopt_outsiders(term, models)
+
+    def _adopt_outsiders(self, term: Term, models: Collection[Accumulator]) -> None:
+        """Find trained tensors that the model leaves out, where no optimizer will show them."""
+        model = self.model
+        leaves = term.inputs or _torch.leaves_of(term.loss)
+        outside = {id(leaf): leaf for leaf in leaves if id(leaf) not in model.held}
+        if not outside:
+            return
+        taken = {id(param) for other in models for param in other.model.holders()}
+        free = [leaf for key, leaf in outside.items() if key not in taken]
+        on_ranks = model.replicas.ranks is not None
+        for leaf in self._outsiders.trained(free, parameters_only=on_ranks):
+            if isinstance(leaf, nn.Parameter):  # a plain tensor has this window's first part
+                leaf.grad = None
+            model.adopt(leaf)
+
+    def backward(self, term: Term, seed: Tensor | None, closing: bool) -> None:
+        """Run a term's backward from `seed`. With None it adds nothing."""
+        model, window = self.model, self.window
+        if model.replicas.adapters:
+            model.replicas.backward(term.loss, seed, term.retain_graph, term.inputs, model.params)
+        elif seed is not None:
+            _torch.backward(term.loss, seed, term.retain_graph, term.inputs)
+        if closing:
+            window.finish_gradients()
+        elif window.options.sum_dtype is not None:
+            window.move_to_fp32_sums()
+        if model.replicas.adapters:
+            model.replicas.after_backward(closing)
+
+        ownership = self.ownership
+        if closing:
+            self.claim_closed_window()
+        else:
+            if not ownership.sample:
+                ownership.choose_sample(self._own(model.holders()))
+            ownership.note_backward()
+        if not self.stepped_by_us:
+            every_parameter = closing or self.thorough
+            self.hand_steps.note_backward(ownership.sample, every_parameter=every_parameter)
+
+    def claim_closed_window(self) -> None:
+        # A wrapper may have moved the gradients since the sample was chosen.
+        same_sample = self.ownership.sample and not self.model.replicas.adapters
+        params = self.ownership.sample if same_sample else self._own(self.model.params)
+        self.ownership.note_closed(params)
+
+    def _own(self, params: list[Tensor]) -> list[Tensor]:
+        adopted = self.model.adopted
+        return [param for param in params if id(param) not in adopted] if adopted else params
+
+    def spoil_window(self) -> None:
+        """Make sure that a loop which catches an error does not step on these gradients."""
+        self.window.spoil()
+        self.ownership.release()
+
+    # Steps
+
+    def note_stepped_by_us(self) -> None:
+        self.stepped_by_us = True
+
+    def remember_step(self, arguments: tuple[Any, ...], update: Update) -> None:
+        """Keep checked arguments of `micro.step`, which a loop repeats on every batch."""
+        # Lists are copied, as the loop may add an optimizer to its own.
+        self.step_arguments = tuple(list(v) if isinstance(v, list) else v for v in arguments)
+        self.update, self.stepped_by_us = update, True
+
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
+        return any(id(param) in self.model.held for param in params_of([optimizer]))
+
+    def has_stepped(self) -> bool:
+        """Whether an optimizer, ours or the loop's own, has stepped since the closing backward."""
+        if self.window.stepped_by or self.stepped_by_us:
+            return bool(self.window.stepped_by)
+        return self.hand_steps.has_stepped()
+
+    def expects_step(self) -> bool:
+        """Whether the loop is known to step on windows such as this closed one."""
+        if not self.window.has_gradient():
+            return False
+        return self.stepped_by_us or (self.hand_steps.seen_before and bool(self.model.grads()))
+
+    # Where it stands
+
+    def is_gathering(self) -> bool:
+        return self.window.phase in GATHERING
+
+    def is_in_running_pass(self) -> bool:
+        return self.pass_ is not None and self.pass_.running
+
+    def closed_on_current_batch(self) -> bool:
+        return self.pass_ is not None and self.pass_.turn is self.window.closed_on
+
+    def is_idle(self, global_step: int) -> bool:
+        """Whether it holds nothing, and has had no block in a running pass's last two windows."""
+        if self.is_gathering() or self.in_block:
+            return False
+        recent = self.turn is not None and self._last_active_step >= global_step - 1
+        return not (recent and self.is_in_running_pass())
+
+    def is_wiped(self) -> bool:
+        """Whether the loop has left its pass, and then thrown the open window away."""
+        left = self.pass_ is not None and self.pass_.phase is OVERTAKEN
+        return left and self.ownership.is_wiped()
+
+    def note_missed_end(self) -> bool:
+        """Its window's end has passed. Returns whether it has had a block since the last such."""
+        has_had_a_block = self._missed_end_after is not self.turn
+        self._missed_end_after = self.turn
+        return has_had_a_block

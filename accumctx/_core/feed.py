@@ -1,0 +1,160 @@
+"""One pass's batches on this rank, drawn out with filler to the length of the longest rank's."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from .._data import END, Position, Source, SourceState
+from .._distributed.peers import PassExtent
+from .._distributed.ranks import Occasion, Ranks
+from .._errors import AccumulationError
+from .._world import world
+
+
+class Feed:
+    """Reads a source for a pass. It is the `Batches` that a window rule asks."""
+
+    def __init__(self, source: Source, known_length: int) -> None:
+        self.batch = END  # the one last taken
+        self.is_filler = False
+        self.ranks: Ranks | None = None  # once they have met
+        self._known_length = known_length  # what some rank has at least, by a checkpoint or a poll
+        self._set_length(source.length())
+        self._first_shared_place = 0
+        self._has_peers = world()[1] > 1
+        self._window_end: tuple[SourceState | None, bool] | None = None
+        self._spare = END  # a batch to make filler from
+        # These two keep a loader's workers alive, so `close` lets go of them.
+        self.source: Any = source
+        self._reader: Any = None
+
+    def _set_length(self, own_length: int | None) -> None:
+        self.own_length = own_length
+        self.length = None if own_length is None else max(own_length, self._known_length)
+
+    # Opening and closing
+
+    def open_earlier_pass(self, position: Position | None) -> None:
+        """Start reading at `position`, to replay what an earlier pass gave to this window."""
+        self._close_reader()
+        self._reader = self.source.open(position)
+
+    def open(self, position: Position | None) -> Position:
+        """Start reading the pass itself. Returns a point from which it could be read again."""
+        self._close_reader()
+        reader = self._reader = self.source.open(position)
+        if self.ranks is None:  # a sampler that packs its batches anew may have changed it
+            self._set_length(reader.length)
+        reader.expect(self.own_length)
+        if position is not None and position.begun:
+            return position
+        return Position(reader.start_state or reader.snapshot())
+
+    def finish(self) -> Position:
+        """Run the loader to its end, as a plain loop would. Returns the next pass's start."""
+        reader = self._reader
+        while reader.length is not None and reader.taken <= reader.length:
+            if reader.take() is END:
+                break
+        self._check_length()
+        return Position(self.source.between_passes(reader), begun=False)
+
+    def close(self) -> None:
+        self._close_reader()
+        self.source = None
+        self.batch = self._spare = END
+
+    def _close_reader(self) -> None:
+        if self._reader is not None:
+            self.source.close(self._reader)
+            self._reader = None
+
+    # Batches
+
+    def take(self, place: int) -> bool:
+        batch = self._reader.take()
+        if batch is END:
+            self._check_length()
+            if self.length is None and place >= self._known_length:
+                return False
+        elif self._has_peers and self._spare is END and not self.source.plans_filler:
+            self._spare = _copied(batch)
+        self.is_filler = batch is END
+        self.batch = self._filler() if self.is_filler else batch
+        self._window_end = None
+        return True
+
+    def take_again(self) -> None:
+        """Move to the next batch of an earlier pass, whose length is not this one's."""
+        batch = self._reader.take()
+        self.batch = self._filler() if batch is END else batch
+        self.is_filler = batch is END or (self.source.plans_filler and self.note.filler)
+
+    def _filler(self) -> Any:
+        if self._spare is END:  # this rank resumed with no batch left
+            self._spare = self.source.any_batch()
+        return _copied(self._spare)
+
+    def _check_length(self) -> None:
+        reader = self._reader
+        if reader.length is not None and reader.taken != reader.length:
+            got = "more" if reader.taken > reader.length else reader.taken
+            raise AccumulationError(
+                f"len(loader) is {reader.length}, but it yielded {got} batches, so the last window "
+                "ends in the wrong place. Correct its sampler's __len__, or remove it, so that "
+                "the loader is read as a stream."
+            )
+
+    @property
+    def note(self) -> Any:
+        return self._reader.note
+
+    def count_samples(self) -> int | str:
+        """The samples in the batch last taken, or why they cannot be counted."""
+        count: int | str = self.source.count(self.batch, self._reader)
+        return count
+
+    # The end of the pass
+
+    def join(self, ranks: Ranks, extent: PassExtent) -> None:
+        """From now on the pass lasts as long as the longest of these ranks has data."""
+        self.ranks = ranks
+        self.length, self._first_shared_place = extent
+
+    def may_be_longer_elsewhere(self, place: int) -> bool:
+        return self._has_peers and place == 0 and self.batch is END
+
+    def has_more(self) -> bool:
+        """Whether this rank has a further batch. A stream is read ahead to find out."""
+        return bool(self._reader.has_more(self.batch))
+
+    def stream_ends(self, place: int, *, read_ahead: bool) -> bool | None:
+        if self.ranks is None:
+            return (place + 1 >= self._known_length and not self.has_more()) if read_ahead else None
+        # A rank that skipped its first batches has seen more, and was not there to be asked.
+        last = place >= self._first_shared_place and not any(
+            self.ranks.gather_number(Occasion.READING_A_STREAM, self.has_more())
+        )
+        self._known_length = place + (1 if last else 2)
+        return last
+
+    # Checkpoints
+
+    def mark_window_end(self) -> None:
+        if self._window_end is None:
+            self._window_end = self._reader.snapshot(), self._reader.exhausted
+
+    def position_after(self, place: int) -> Position:
+        """The point that follows the batch last taken, which closes a window."""
+        source_state, exhausted = self._window_end or (None, False)
+        known_length = self._known_length if self.length is None else self.length
+        return Position(source_state, place + 1, True, exhausted, known_length)
+
+
+def _copied(batch: Any) -> Any:
+    """Loops pop from batches and edit them, so filler is a copy wherever one can be made."""
+    try:
+        return copy.deepcopy(batch)
+    except Exception:
+        return batch

@@ -1,0 +1,167 @@
+"""The one path by which accumctx moves weights: unscale, clip, step, scheduler, zero_grad."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+from torch.optim import Optimizer
+
+from .._errors import AccumulationError
+from .._guesses.ownership import foreign_owners
+from .._torch import rescale, whole
+from .accumulator import Accumulator
+from .optimizers import Update, params_by_id, params_of, step_scheduler
+from .progress import Turn
+from .run import Run
+from .window import CLOSED, DROPPED, Window
+
+
+def close_without_backward(run: Run, accumulator: Accumulator, turn: Turn) -> None:
+    """A step on a closing batch whose block had no backward: the window is the mean of the rest."""
+    window, replicas = accumulator.window, accumulator.model.replicas
+    if window.phase in CLOSED or accumulator.turn is not turn:
+        return
+    run.guards.before_closing_unaided(accumulator)
+    if replicas.adapters:  # only a backward can make them reduce
+        if replicas.ranks is not None:
+            run.report_missed(turn)
+        return
+    window.close(window.local_totals(), turn)
+    window.finish_gradients()
+    accumulator.claim_closed_window()
+
+
+def windows_to_step(run: Run, turn: Turn | None, params: dict[int, Tensor]) -> list[Accumulator]:
+    """The models that closed a window on `turn`, and that an optimizer over `params` holds."""
+    ready: list[Accumulator] = []
+    unmatched = set(params)
+    for each in run.accumulators.values():
+        if not each.model.has_any(unmatched):
+            continue
+        if each.is_gathering():
+            if ready or _any_closed_on(run, turn, unmatched):
+                raise AccumulationError(
+                    "The optimizer holds a model whose window has not had its closing backward, so "
+                    "it would step on part of a gradient. Step after every model's "
+                    "micro.backward()."
+                )
+            return []  # its closing batch was skipped, or is yet to come
+        if turn is not None and each.window.closed_on is turn:
+            ready.append(each)
+            unmatched.difference_update(each.model.held, each.model.adopted)
+    outsiders = [params[key] for key in unmatched]
+    _clear_leaks(run, outsiders)
+    run.guards.before_unscale(ready, outsiders)
+    return ready
+
+
+def _any_closed_on(run: Run, turn: Turn | None, keys: set[int]) -> bool:
+    closed = [each for each in run.accumulators.values() if each.window.closed_on is turn]
+    return any(not keys.isdisjoint(each.model.held) for each in closed)
+
+
+def _clear_leaks(run: Run, params: list[Tensor]) -> None:
+    """Clear what another model's loss left in a model that had no block on this batch.
+
+    A GAN that trains its critic on every fifth window only may still step both on each.
+    """
+    own = run.accumulators.values()
+    if len(own) < 2:
+        return
+    for param in params:
+        if param.grad is not None and not foreign_owners(param.grad, own):
+            if any(id(param) in each.model.held for each in own):
+                param.grad = None
+
+
+def unscale(run: Run, turn: Turn, optimizers: Sequence[Optimizer]) -> None:
+    """Unscale each optimizer whose windows have all closed."""
+    for optimizer in optimizers:
+        params = params_by_id([optimizer])
+        gathering = [each for each in run.accumulators.values() if each.is_gathering()]
+        if all(params.keys().isdisjoint(each.model.held) for each in gathering):
+            run.scalers.unscale(windows_to_step(run, turn, params), optimizer)
+
+
+def step(run: Run, turn: Turn, update: Update) -> bool | None:
+    """Update from the windows that `turn` closed.
+
+    Returns whether the weights moved, or None if the optimizers hold none of those windows.
+    """
+    params = params_by_id(update.optimizers)
+    accumulators = windows_to_step(run, turn, params)
+    if not accumulators:
+        return None
+    windows = [each.window for each in accumulators]
+    optimizers = [o for o in update.optimizers if any(id(o) not in w.stepped_by for w in windows)]
+    if not optimizers:  # a second call on the same batch
+        return False
+    if len(optimizers) < len(update.optimizers):
+        params = params_by_id(optimizers)
+    for each in accumulators:
+        each.note_stepped_by_us()
+        run.guards.before_step(each)
+
+    moves = any(w.weight for w in windows) and not any(w.phase is DROPPED for w in windows)
+    if moves:
+        overflow = [flag for o in optimizers for flag in run.scalers.unscale(accumulators, o)]
+        finite = not any(flag.item() for flag in overflow)
+        moves = _clip_and_check(windows, params.values(), update) and finite
+
+    for window in windows:
+        window.note_stepped(optimizers, updated=moves)
+    run.progress.count_window(turn)
+    try:
+        if moves:
+            # Not scaler.step(), which decides for each optimizer alone.
+            for optimizer in optimizers:
+                optimizer.step()
+                run.optimizers.note_moved(optimizer)
+            torch.clear_autocast_cache()  # an enclosing autocast holds casts of the old weights
+            for scheduler in update.schedulers:
+                step_scheduler(scheduler)
+    finally:
+        for optimizer in optimizers:
+            _zero_grad(optimizer)
+        if run.scalers.unsettled:
+            run.settle_scalers()
+    return moves
+
+
+def _clip_and_check(windows: list[Window], params: Iterable[Tensor], update: Update) -> bool:
+    """Apply `max_grad_norm`. Returns False if `skip_nonfinite` forbids the update."""
+    if update.max_grad_norm is None and not update.skip_nonfinite:
+        return True
+    norm, grads = _total_norm(params)
+    if update.max_grad_norm is not None:
+        rescale(grads, (update.max_grad_norm / (norm + 1e-6)).clamp(max=1))
+        for window in windows:
+            window.note_grad_norm(norm)
+    return not update.skip_nonfinite or bool(norm.isfinite())
+
+
+def _total_norm(params: Iterable[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The norm, and the gradients' values. Unlike torch's, it takes sparse and mixed ones."""
+    by_mesh: defaultdict[object, list[Tensor]] = defaultdict(list)
+    for param in params:
+        if (grad := param.grad) is not None:
+            if grad.is_sparse:
+                param.grad = grad.coalesce()
+                grad = param.grad.values()
+            mesh = None if type(grad) is Tensor else getattr(grad, "device_mesh", None)
+            by_mesh[mesh].append(grad)
+    norms = [whole(get_total_norm(grads)) for grads in by_mesh.values()]
+    norm = norms[0] if len(norms) == 1 else get_total_norm(norms)
+    return norm, [grad for grads in by_mesh.values() for grad in grads]
+
+
+def _zero_grad(optimizer: Optimizer) -> None:
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    for param in params_of([optimizer]):  # the stock method does this, at several times the cost
+        param.grad = None

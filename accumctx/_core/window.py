@@ -1,0 +1,289 @@
+"""The arithmetic of one update.
+
+Between micro-batches `.grad` holds `scale / divisor * sum(weight * gradient)`. The divisor starts
+as a guess of the window's weight, and is made the true one just before the closing backward.
+When the guess was right, as it is for equal batches, `.grad` is never rescaled.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from .._distributed.totals import Totals, Weighing
+from .._torch import HALVES, rescale, whole
+from .model import Model
+from .progress import Turn
+
+# Under a scaler the guess is this much too large, so that a light batch early in a heavy window
+# does not overflow fp16. It takes 5 bits from the other end of the range.
+_HEADROOM = 32
+_SLACK = 8  # how far the weight may outgrow the guess before it is replaced
+
+
+class WindowPhase(enum.Enum):
+    """EMPTY -> OPEN -> READY -> STEPPED. A dead backward or a fault: SPOILED -> DROPPED."""
+
+    EMPTY = enum.auto()
+    OPEN = enum.auto()  # gathering gradients
+    SPOILED = enum.auto()  # they cannot be trusted, and the rest of its batches add nothing
+    READY = enum.auto()  # closed: `.grad` is the window's gradient, or None if it weighs 0
+    STEPPED = enum.auto()  # some optimizer is done with it
+    DROPPED = enum.auto()  # closed, and makes no update
+
+
+EMPTY, OPEN, SPOILED, READY, STEPPED, DROPPED = WindowPhase
+GATHERING = (OPEN, SPOILED)
+CLOSED = (READY, STEPPED, DROPPED)
+UNUSABLE = (SPOILED, DROPPED)
+
+
+class Options(NamedTuple):
+    """The keyword arguments of `accumulate`, which hold for a whole window."""
+
+    scaler: GradScaler | None = None
+    sync_every_batch: bool | None = None
+    sum_dtype: torch.dtype | None = None
+
+
+class Term(NamedTuple):
+    """One checked call of `micro.backward`."""
+
+    loss: Tensor
+    weight: float
+    reduction: str
+    weight_is_given: bool
+    is_first: bool  # of its block: further losses share its weight, and add none
+    retain_graph: bool
+    inputs: tuple[Tensor, ...]
+
+
+class Window:
+    """What one model has gathered for one update, and the scale that its gradients are on."""
+
+    # Defaults stand on the class, so that a window pays only for what differs.
+    closed_on: Turn | None = None
+    updated = False
+    grad_norm: Tensor | None = None
+    scale = 1.0  # the scaler's
+    _loss_kind: tuple[torch.dtype, torch.device | str] = torch.float32, "cpu"
+    _factor = 0.0
+    _seed: Tensor | None = None  # `_factor` as a tensor
+
+    def __init__(self, model: Model, options: Options) -> None:
+        self.options = options
+        scaler = options.scaler
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        # Where fp16 is involved the guess must be near the truth; elsewhere any will do.
+        self.uses_fp16 = self.scaler is not None
+        self.stepped_by: set[int] = set()  # the ids of the optimizers that are done with it
+        self.overflow: dict[int, list[Tensor]] = {}  # the scaler's flags, by unscaled optimizer
+        self._model = model
+        self._headroom = 1 if self.scaler is None else _HEADROOM
+        self._empty()
+
+    def _empty(self) -> None:
+        self.phase = EMPTY
+        self.begun = False  # it has had a backward; a step alone can close one that has not
+        self.local_weight = 0.0
+        self.global_totals: Totals | None = None  # all ranks', once it has closed
+        self.reduction: str | None = None  # these two are set by the first batch with a weight
+        self.weights_are_given: bool | None = None
+        self._local_loss: Tensor | float = 0.0
+        self._batches = 0  # that weigh anything
+        self._divisor = 0.0  # 0: `.grad` holds nothing yet
+        self._fp32_sums: dict[Tensor, Tensor] = {}
+
+    # Count
+
+    def count(self, term: Term) -> None:
+        """Add a term's weight and loss to this rank's totals."""
+        loss, weight = term.loss, term.weight
+        if not self._batches:  # until one weighs something, a loss may be a mere stand-in
+            self._loss_kind = loss.dtype, loss.device
+        if not self.begun:
+            self._begin(loss)
+        if not weight:
+            return
+        if term.is_first:
+            self.local_weight += weight
+            self._batches += 1
+            self.reduction, self.weights_are_given = term.reduction, term.weight_is_given
+        # On the host a Python float is cheapest; on a device the sum must stay there.
+        value: Any = loss.tolist() if type(loss) is Tensor and loss.is_cpu else whole(loss.detach())
+        self._local_loss += value * (weight if self.reduction == "mean" else 1.0)
+
+    def _begin(self, loss: Tensor) -> None:
+        self.begun = True
+        if self.phase is EMPTY:
+            self.phase = OPEN
+        if self.scaler is not None:
+            self.scaler.scale(loss.detach())  # a scaler sets itself up at its first scale()
+            self.scale = self.scaler.get_scale()
+        elif self._model.replicas.ranks is not None:
+            self.uses_fp16 = self._model.computes_in_fp16(loss)
+
+    def local_totals(self) -> Totals:
+        if self.reduction is None:
+            weighing = Weighing.UNDECIDED
+        elif self.reduction == "sum":
+            weighing = Weighing.SUMS
+        elif self.weights_are_given:
+            weighing = Weighing.MEANS_OVER_GIVEN_WEIGHTS
+        else:
+            weighing = Weighing.MEANS_OVER_SAMPLES
+        return Totals(self.phase in UNUSABLE, weighing, self.local_weight, self._local_loss)
+
+    @property
+    def weight(self) -> float:
+        """This rank's so far, and all ranks' once it has closed."""
+        return self.local_weight if self.global_totals is None else self.global_totals.weight
+
+    def loss(self) -> Tensor:
+        """This rank's so far, and all ranks' once it has closed."""
+        totals = self.global_totals or self.local_totals()
+        loss = totals.loss / (_true_divisor(totals) or 1)
+        return torch.as_tensor(loss, dtype=self._loss_kind[0], device=self._loss_kind[1])
+
+    # Divide
+
+    def guess_divisor(self, batches_to_come: int, may_reduce: bool) -> None:
+        """Choose the divisor in mid-window. `may_reduce`: the ranks may average this backward."""
+        replicas = self._model.replicas
+        if replicas.ranks is None:
+            if self.local_weight * self._headroom > self._divisor * _SLACK:
+                self._set_divisor(self._guess(batches_to_come), self.scale)
+        elif not self.uses_fp16:
+            self._divisor = 1.0  # the same on every rank, so that a stray reduction is harmless
+        else:
+            guess = self._guess(batches_to_come)
+            self._set_divisor(replicas.largest(guess) if may_reduce else guess, self.scale)
+
+    def _guess(self, batches_to_come: int) -> float:
+        if self.reduction != "mean":
+            return 1.0 if self.reduction else self._divisor
+        batches: float = self._batches + batches_to_come
+        if self.options.sum_dtype is not None:
+            batches = _power_of_two(batches)  # a bf16 loss would round any other factor
+        wanted = self.local_weight / self._batches * batches * self._headroom
+        if not self._divisor:
+            return wanted
+        if self.local_weight * self._headroom > self._divisor * _SLACK:
+            return self._divisor * _power_of_two(wanted / self._divisor)  # so nothing is rounded
+        return self._divisor
+
+    def close(self, totals: Totals, turn: Turn) -> None:
+        """Put what has been gathered on its final scale, given the totals of all ranks."""
+        self.global_totals, self.closed_on = totals, turn
+        if totals.spoiled:
+            self.phase = DROPPED
+        elif self.phase is not STEPPED:
+            self.phase = READY
+        replicas = self._model.replicas
+        if totals.weight:
+            scale = self.scale if self.scaler is None else self.scaler.get_scale()
+            # The wrappers will divide by the number of ranks themselves.
+            self._set_divisor(_true_divisor(totals) / replicas.size, scale)
+        # DDP can average only what is in `.grad`, at the price of a second rounding.
+        if self._fp32_sums and not self.options.sync_every_batch and replicas.reduces_whole_sum():
+            self._move_to_grad()
+
+    def _set_divisor(self, divisor: float, scale: float) -> None:
+        if self._divisor and (divisor != self._divisor or scale != self.scale):
+            factor = self._divisor / divisor
+            if scale != self.scale:  # another loader shares the scaler, and has updated it
+                factor *= scale / self.scale
+            rescale([*self._model.grads(), *self._fp32_sums.values()], factor)
+        self._divisor, self.scale = divisor, scale
+
+    def seed(self, term: Term) -> Tensor | None:
+        """The gradient from which the term's backward starts; None if it is to add nothing."""
+        if not term.weight or self.phase in UNUSABLE:
+            return None
+        share = term.weight if self.reduction == "mean" else 1.0
+        factor, seed = self.scale * share / self._divisor, self._seed
+        if seed is None or factor != self._factor or seed.dtype is not term.loss.dtype:
+            # Seeding is cheaper than multiplying the loss, which adds to the graph.
+            seed = self._seed = torch.full_like(term.loss, factor)
+            self._factor = factor
+        return seed
+
+    # Sums in fp32
+
+    def move_to_fp32_sums(self) -> None:
+        """After a backward in mid-window, under `sum_dtype`."""
+        for param in self._model.params:
+            if (grad := param.grad) is not None and grad.dtype in HALVES:
+                total = self._fp32_sums.get(param)
+                self._fp32_sums[param] = grad.float() if total is None else total.add_(grad)
+                param.grad = None
+
+    def _move_to_grad(self) -> None:
+        while self._fp32_sums:
+            param, total = self._fp32_sums.popitem()
+            param.grad = (total if param.grad is None else total.add_(param.grad)).to(param.dtype)
+
+    def finish_gradients(self) -> None:
+        """Leave the closed window's gradient in `.grad`, or nothing if it makes no update."""
+        self._move_to_grad()
+        if not self.has_gradient():
+            self._model.drop_grads()
+
+    def has_gradient(self) -> bool:
+        return self.phase not in UNUSABLE and self.weight > 0
+
+    # Endings
+
+    def note_unscaled(self, optimizer: Optimizer, overflow: list[Tensor]) -> None:
+        self.overflow[id(optimizer)] = overflow
+
+    def note_grad_norm(self, norm: Tensor) -> None:
+        self.grad_norm = norm
+
+    def note_stepped(self, optimizers: Iterable[Optimizer], *, updated: bool) -> None:
+        """These optimizers are done with it. `updated`: accumctx moved the weights."""
+        self.stepped_by.update(map(id, optimizers))
+        self.updated |= updated
+        if self.phase is READY:
+            self.phase = STEPPED
+
+    def spoil(self) -> None:
+        """Something has gone wrong with its gradients, so no step may use them."""
+        if self.phase in CLOSED:
+            self.drop()
+        elif self.phase is OPEN:
+            self.phase = SPOILED
+
+    def note_backward_died(self, turn: Turn) -> None:
+        """Some parameters have this batch's gradient and some have not."""
+        self.begun, self.phase = True, SPOILED
+        if turn.slot.closing:
+            self.drop()
+            self.closed_on = turn
+
+    def drop(self) -> None:
+        """End the window without an update."""
+        self.phase = DROPPED
+        self._fp32_sums.clear()
+        self._model.drop_grads()
+
+    def rewind(self) -> None:
+        """Forget all that it has gathered, so that the same batches can be added again."""
+        self._model.drop_grads()
+        self.closed_on = None
+        self._empty()
+
+
+def _true_divisor(totals: Totals) -> float:
+    return 1 if totals.weighing is Weighing.SUMS else totals.weight
+
+
+def _power_of_two(at_least: float) -> float:
+    return 2.0 ** math.ceil(math.log2(at_least))

@@ -1,0 +1,124 @@
+"""Finding what averages a model's gradients, and refusing what accumctx cannot follow."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._errors import AccumulationError
+from .._torch import is_dtensor
+from .._world import world
+from .adapter import Adapter
+from .ddp import DDPAdapter
+from .fsdp import FSDPAdapter, units_of
+from .peers import Peers
+from .ranks import Ranks
+from .replicas import Replicas
+from .unwrapped import GroupAdapter
+
+_KNOWN_LIBRARIES = {"apex", "colossalai", "deepspeed", "fairscale", "horovod", "megatron"}
+
+
+def find_replicas(
+    modules: list[nn.Module], params: list[Tensor], peers: Peers, known: Replicas, changed: bool
+) -> Replicas:
+    """A model's replicas, reusing the adapters of `known`. `changed`: its modules are new."""
+    if peers.ignores_other_processes or not (dist.is_available() and dist.is_initialized()):
+        return known
+    adapters, group = _adapters_of(modules, known.adapters), peers.group
+    if changed and world()[1] > 1:
+        _refuse_unknown_wrappers(modules, adapters, group is not None)
+        if not adapters:
+            _refuse_parts(params, group)
+        if group is not None and params:
+            group.prefer(params[0].device)
+    if not adapters and group is not None and group.size > 1:
+        adapters = [GroupAdapter(params, group)]
+    named = [group, *(adapter.ranks for adapter in adapters)]
+    spans = {tuple(ranks.members) for ranks in named if ranks is not None}
+    if len(spans) > 1:
+        raise AccumulationError(
+            f"The model's wrappers and wrap(group=) name different ranks: {sorted(spans)}. No "
+            "one total weight fits them all. Use the same data-parallel group throughout."
+        )
+    return Replicas(adapters)
+
+
+def _adapters_of(modules: list[nn.Module], known: Sequence[Adapter]) -> list[Adapter]:
+    """One for each DDP module, and one for all FSDP units."""
+    known_ddps = {id(old.ddp): old for old in known if isinstance(old, DDPAdapter)}
+    adapters: list[Adapter] = [
+        known_ddps.get(id(module)) or DDPAdapter(module)
+        for module in modules
+        if isinstance(module, DistributedDataParallel)
+    ]
+    # Importing FSDP takes most of a second, and a model that uses it has done so already.
+    fsdp_module = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    sharded = [module for module in modules if isinstance(module, fsdp_module)]
+    if units := units_of(sharded):
+        adapters.append(FSDPAdapter(sharded, units))
+    return adapters
+
+
+def _refuse_unknown_wrappers(
+    modules: list[nn.Module], adapters: list[Adapter], has_group: bool
+) -> None:
+    sharded = {id(m) for each in adapters if isinstance(each, FSDPAdapter) for m in each.modules}
+    for module in modules:
+        if id(module) in sharded or isinstance(module, DistributedDataParallel):
+            continue
+        if _looks_like_a_wrapper(module, ranks_known=bool(adapters) or has_group):
+            raise AccumulationError(
+                f"{type(module).__name__} looks like a distributed wrapper that accumctx does not "
+                "know, so it can neither time its gradient reductions nor weight them. Use "
+                "DistributedDataParallel or fully_shard (FSDP2). If it is a plain module, pass "
+                "what is inside it to accumulate()."
+            )
+
+
+def _looks_like_a_wrapper(module: nn.Module, *, ranks_known: bool) -> bool:
+    kind = type(module)
+    if hasattr(kind, "no_sync") or hasattr(kind, "set_requires_gradient_sync"):
+        return True
+    # By custom a wrapper keeps what it wraps in `.module`.
+    if "module" not in dict(module.named_children()):
+        return False
+    library = kind.__module__.partition(".")[0]
+    return library in _KNOWN_LIBRARIES or not (ranks_known or library == "torch")
+
+
+def _refuse_parts(params: list[Tensor], group: Ranks | None) -> None:
+    """Raise for parameters that were given without their wrapper."""
+    trained = {id(param) for param in params if param.requires_grad}
+    for other in gc.get_objects():  # nothing on a module says that DDP has wrapped it
+        if issubclass(type(other), DistributedDataParallel) and "_modules" in vars(other):
+            if not trained.isdisjoint(map(id, other.parameters())):
+                raise AccumulationError(
+                    "accumulate() was given what is inside a DistributedDataParallel, so weights "
+                    "would not be totalled over its ranks. Pass the wrapper: accumulate(ddp, "
+                    "loader)."
+                )
+    for param in filter(is_dtensor, params):
+        if group is None or _is_split_among(param, group):
+            raise AccumulationError(
+                "The model's parameters are split over ranks, and it does not show which other "
+                "ranks hold the same parts and see different data, so gradients cannot be "
+                "averaged. Under FSDP, pass the module that fully_shard was called on. Under "
+                'tensor parallelism, use wrap(loader, group=mesh["dp"].get_group()), with a "dp" '
+                "dimension of size 1 if every rank sees the same data."
+            )
+
+
+def _is_split_among(param: Any, group: Ranks) -> bool:
+    dimensions = zip(param.device_mesh.get_all_groups(), param.placements, strict=True)
+    return any(
+        len(set(dist.get_process_group_ranks(line)) & set(group.members)) > 1
+        for line, placement in dimensions
+        if not placement.is_replicate()
+    )

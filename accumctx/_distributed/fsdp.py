@@ -1,0 +1,105 @@
+"""The adapter for `fully_shard`. tests/distributed pins its private APIs."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, nn
+from typing_extensions import override
+
+from .._errors import AccumulationError
+from .adapter import Adapter, Reduced
+from .ranks import Ranks
+
+
+def units_of(modules: list[nn.Module]) -> list[Any]:
+    """FSDP's record of each `fully_shard` call. Modules that were sharded together share one."""
+    units = {}
+    module: Any
+    for module in modules:
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for unit in [state._fsdp_param_group] if groups is None else groups:
+            if unit is not None:
+                units[id(unit)] = unit
+    return list(units.values())
+
+
+class FSDPAdapter(Adapter):
+    """Every `fully_shard` unit of a model, HSDP included.
+
+    A backward reaches unsharded stand-ins of the parameters. FSDP moves their gradients to the
+    sharded ones when it reduces, and until then may keep them upcast in sums of its own.
+    """
+
+    syncs_every_batch = True
+    reduces_whole_sum = False
+
+    def __init__(self, modules: list[nn.Module], units: list[Any]) -> None:
+        self.modules = modules
+        self._units = units
+        self._records = [record for unit in units for record in unit.fsdp_params]
+        self.params = [record.sharded_param for record in self._records]
+        mesh = units[0].mesh_info.mesh  # data-parallel dimensions only
+        self.ranks = Ranks(mesh.get_all_groups(), _members(mesh), self.params[0].device)
+        for unit in units:
+            if unit.mesh_info.mesh != mesh and _members(unit.mesh_info.mesh) != self.ranks.members:
+                raise AccumulationError(
+                    "The model's fully_shard units span different ranks, so no one total weight "
+                    "fits them all. Shard every unit over the same data-parallel ranks."
+                )
+            divide_factor = getattr(unit, "gradient_divide_factor", None)
+            if divide_factor not in (None, self.ranks.size):
+                raise AccumulationError(
+                    f"FSDP divides gradients by {divide_factor}, not by its {self.ranks.size} "
+                    "ranks, so updates would have the wrong size. Remove the call to "
+                    "set_gradient_divide_factor: accumctx divides by the window's weight."
+                )
+
+    @override
+    def set_sync(self, sync: bool, undo: ExitStack) -> None:
+        for unit in self._units:  # the public setter has no getter, so it could not be undone
+            undo.callback(_set_switches, unit, unit.reduce_grads, unit.all_reduce_grads)
+            _set_switches(unit, sync, sync)
+
+    @override
+    def after_backward(self, closing: bool) -> None:
+        self.reduced = Reduced.SOME if closing and self._holds_unreduced() else Reduced.UNKNOWN
+
+    @override
+    def leaves(self) -> list[Tensor]:
+        return list(self.stand_ins().values())
+
+    @override
+    def stand_ins(self) -> dict[int, Tensor]:
+        return {
+            id(record.sharded_param): record._unsharded_param
+            for record in self._records
+            if hasattr(record, "_unsharded_param")  # from the first forward on
+        }
+
+    @override
+    def hidden_sums(self) -> list[Tensor]:
+        sums = [record.unsharded_accumulated_grad for record in self._records]
+        return [total for total in sums if total is not None]
+
+    @override
+    def drop_hidden_sums(self) -> None:
+        for record in self._records:
+            record.unsharded_accumulated_grad = None
+        for unit in self._units:
+            unit._partial_reduce_output = None
+
+    def _holds_unreduced(self) -> bool:
+        waiting = [leaf.grad for leaf in self.leaves()]
+        waiting += [unit._partial_reduce_output for unit in self._units]
+        return bool(self.hidden_sums()) or any(grad is not None for grad in waiting)
+
+
+def _members(mesh: Any) -> list[int]:
+    return sorted(mesh.mesh.flatten().tolist())
+
+
+def _set_switches(unit: Any, reduce_scatter: bool, all_reduce: bool) -> None:
+    unit.reduce_grads, unit.all_reduce_grads = reduce_scatter, all_reduce

@@ -1,0 +1,122 @@
+"""One model's copies on the ranks: when they sync, and what they add up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from .. import _torch
+from .adapter import Adapter
+from .ranks import Occasion
+from .totals import Totals, WindowEnd, gather_totals
+
+
+class Replicas:
+    """All of a model's adapters as one. A plain model has none, and then this does nothing."""
+
+    def __init__(self, adapters: Sequence[Adapter] = ()) -> None:
+        self.adapters = adapters
+        self.size = adapters[0].ranks.size if adapters else 1
+        self.ranks = adapters[0].ranks if self.size > 1 else None
+
+    def set_sync(self, closing: bool, every_batch: bool | None, undo: ExitStack) -> bool:
+        """Set the switches for one batch, until `undo` closes. Returns whether any is on."""
+        any_on = False
+        for adapter in self.adapters:
+            always = adapter.syncs_every_batch if every_batch is None else every_batch
+            sync = closing or always or adapter.must_sync
+            adapter.set_sync(sync, undo)
+            any_on |= sync
+        return any_on
+
+    def total(self, local_totals: Totals, steps: int, place: int, model: int) -> Totals:
+        """The window's totals over all ranks. The numbers say which window, for them to compare."""
+        if self.ranks is None:
+            return local_totals
+        return gather_totals(self.ranks, WindowEnd(steps, place, model, False, *local_totals))
+
+    def largest(self, number: float) -> float:
+        """The largest of the ranks' numbers, in mid-window."""
+        if self.ranks is None:
+            return number
+        return max(self.ranks.gather_number(Occasion.IN_MID_WINDOW, number))
+
+    def backward(
+        self,
+        loss: Tensor,
+        seed: Tensor | None,
+        retain_graph: bool,
+        inputs: tuple[Tensor, ...],
+        params: list[Tensor],
+    ) -> None:
+        """A backward through the wrappers. With no `seed` it adds nothing to `params`."""
+        for adapter in self.adapters:
+            adapter.before_backward()
+        if inputs:
+            stand_ins = self.stand_ins()
+            inputs = tuple(stand_ins.get(id(param), param) for param in inputs)
+        if seed is not None:
+            _torch.backward(loss, seed, retain_graph, inputs)
+            return
+        with self._muted(params):  # the other ranks wait for this backward's collectives
+            _torch.backward(loss, torch.ones_like(loss), retain_graph, inputs)
+
+    def after_backward(self, closing: bool) -> None:
+        for adapter in self.adapters:
+            adapter.after_backward(closing)
+
+    @contextmanager
+    def _muted(self, params: list[Tensor]) -> Iterator[None]:
+        """Keep a backward from adding anything to `.grad`, even a NaN."""
+        groups = [(adapter.leaves(), adapter.tolerates_unused) for adapter in self.adapters]
+        groups.append((self.not_averaged(params), self.ranks is None))
+        nodes = []  # a reentrant checkpoint has no graph yet to keep them, and their hooks, alive
+        with ExitStack() as hooks:
+            for leaves, may_be_unused in groups:
+                hook = _no_gradient if may_be_unused else _zero_gradient
+                for leaf in leaves:
+                    if leaf.requires_grad and not nn.parameter.is_lazy(leaf):
+                        nodes.append(get_gradient_edge(leaf).node)
+                        hooks.callback(nodes[-1].register_prehook(hook).remove)
+            yield
+
+    def not_averaged(self, params: list[Tensor]) -> list[Tensor]:
+        """Those of `params` that no wrapper holds."""
+        covered = {id(param) for adapter in self.adapters for param in adapter.params}
+        return [param for param in params if id(param) not in covered]
+
+    def stand_ins(self) -> dict[int, Tensor]:
+        """What a backward reaches in place of a parameter, by that parameter's id."""
+        return {key: leaf for each in self.adapters for key, leaf in each.stand_ins().items()}
+
+    def without_stand_ins(self, params: dict[int, Tensor]) -> dict[int, Tensor]:
+        """The real parameters. After a forward with no backward, FSDP leaves stand-ins in place."""
+        stand_ins = {id(leaf) for leaf in self.stand_ins().values()}
+        if not stand_ins:
+            return params
+        real = {key: param for key, param in params.items() if key not in stand_ins}
+        return real | {id(param): param for each in self.adapters for param in each.params}
+
+    def hidden_sums(self) -> list[Tensor]:
+        return [total for adapter in self.adapters for total in adapter.hidden_sums()]
+
+    def drop_hidden_sums(self) -> None:
+        for adapter in self.adapters:
+            adapter.drop_hidden_sums()
+
+    def reduces_whole_sum(self) -> bool:
+        """Whether some wrapper averages all that is in `.grad`, and nothing else."""
+        return any(adapter.reduces_whole_sum for adapter in self.adapters)
+
+
+def _no_gradient(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    # Zeros would mark the parameter as used, and weight decay would then move it.
+    return tuple(torch.zeros_like(g) if g is not None and g.is_sparse else None for g in grads)
+
+
+def _zero_gradient(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if grad is None else torch.zeros_like(grad) for grad in grads)

@@ -1,0 +1,71 @@
+"""A window's totals, and the one collective that adds them up over the ranks."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._errors import AccumulationError
+from .ranks import SAME_PLACE, SAME_STEPS, Occasion, Ranks
+
+
+class Weighing(enum.IntEnum):
+    """How a window's losses are combined. The first batch that weighs anything settles it."""
+
+    UNDECIDED = 0
+    SUMS = 1
+    MEANS_OVER_SAMPLES = 2
+    MEANS_OVER_GIVEN_WEIGHTS = 3
+
+
+class Totals(NamedTuple):
+    """What a window has gathered, on one rank or on all."""
+
+    spoiled: bool
+    weighing: Weighing
+    weight: float
+    loss: Tensor | float  # the sum of weight * loss, or of the losses if they are sums
+
+
+class WindowEnd(NamedTuple):
+    """What a rank says at a window's end, whether or not it ran the closing backward."""
+
+    steps: int
+    place: int  # of the closing batch in its pass
+    model: int  # which of the loader's models this is
+    missed: bool  # this rank ran no closing backward
+    spoiled: bool
+    weighing: Weighing
+    weight: float
+    loss: Tensor | float
+
+
+def gather_totals(ranks: Ranks, mine: WindowEnd) -> Totals:
+    """All ranks' totals. It raises on every rank unless all are closing the same window."""
+    ends = ranks.gather(Occasion.CLOSING_A_WINDOW, mine)
+    ranks.agree((end.steps for end in ends), "steps", SAME_STEPS)
+    absent = [rank for rank, end in zip(ranks.members, ends, strict=True) if end.missed]
+    if 0 < len(absent) < ranks.size:
+        raise AccumulationError(
+            f"Rank {', '.join(map(str, absent))} skipped the backward that closes this window, so "
+            "the ranks' gradients cannot be averaged. To skip a batch on one rank, run its block "
+            "and call micro.backward(loss, weight=0)."
+        )
+    ranks.agree((end.place for end in ends), "the batch that closes this window", SAME_PLACE)
+    same_blocks = "Enter the same blocks on every rank."
+    ranks.agree((end.model for end in ends), "which model's window this is", same_blocks)
+    weighings = {Weighing(int(end.weighing)) for end in ends} - {Weighing.UNDECIDED}
+    if len(weighings) > 1:
+        raise AccumulationError(
+            "The ranks weigh their losses differently, so their gradients would not add up to one "
+            "batch. Pass weight= on all ranks or none, and the same reduction= on each."
+        )
+    return Totals(
+        spoiled=any(end.spoiled for end in ends),
+        weighing=max(weighings, default=Weighing.UNDECIDED),
+        weight=math.fsum(end.weight for end in ends),
+        loss=sum(end.loss for end in ends),
+    )

@@ -1,0 +1,46 @@
+"""Errors for an optimizer that steps at the wrong time, or on gradients that are no window's."""
+
+from __future__ import annotations
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._core.accumulator import Accumulator
+from .._core.model import describe
+from .._core.run import Run
+from .._errors import AccumulationError
+from .._guesses.ownership import foreign_owners
+from .._guesses.stepping import is_dummy_step
+from .._torch import has_values
+from .gradients import RAW_STEP, GradientWatch
+
+
+def check_outsider(param: Tensor, *, has_window: bool) -> None:
+    """`param` is in the optimizer but in no closed window. `has_window`: others of its are."""
+    if param.grad is None or not has_values(param.grad):
+        return
+    if not has_window:
+        raise AccumulationError(
+            "The optimizer's gradients were not made by a block on its loader's current batch, so "
+            "it would step at the wrong times. Use a gated optimizer only with the loader that "
+            "gated it, and step an optimizer only from its own model's block."
+        )
+    raise AccumulationError(
+        f"The optimizer trains {describe(param)} that `model` does not hold, so its gradient is "
+        "not weighted with the rest. Pass everything that the loss trains: "
+        "accumulate([model, parameter], loader)."
+    )
+
+
+def check_raw_step(
+    run: Run, accumulator: Accumulator, optimizer: Optimizer, watch: GradientWatch
+) -> None:
+    if is_dummy_step(optimizer):
+        return
+    # The open window is history once its loop has been left and its gradients replaced, as when
+    # a plain loop goes on with the model, or once another loader has made the gradients.
+    if not accumulator.is_in_running_pass() and watch.has_seen_changes():
+        return
+    own = run.accumulators.values()
+    if not any(foreign_owners(grad, own) for grad in accumulator.model.grads()):
+        raise AccumulationError(RAW_STEP)

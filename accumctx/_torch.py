@@ -1,0 +1,126 @@
+"""The private tensor and autograd APIs that several modules need.
+
+One with a single user sits beside that user. tests/compat/test_private.py fails when any changes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import has_torch_function_unary
+
+HALVES = (torch.float16, torch.bfloat16)
+
+# torch does not export these base classes, so they are reached through a public subclass.
+BatchNorm: Any = nn.BatchNorm1d.__base__
+RunningNorm: Any = BatchNorm.__base__  # with InstanceNorm: the layers that may keep statistics
+
+_run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+
+# A parameter, its gradient, the tensor that counts writes to that gradient, and the count.
+Stamp = tuple[Tensor, Any, Any, int]
+
+
+def version(tensor: Tensor) -> int:
+    """How often `tensor` has been written in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def stamp(params: Iterable[Tensor]) -> list[Stamp]:
+    """Note each parameter's gradient, so that `outdated` can tell if it changes."""
+    stamps: list[Stamp] = []
+    for param in params:
+        grad = param.grad
+        if grad is None:
+            stamps.append((param, None, None, 0))
+        else:
+            # A DTensor's own count misses writes to its shard.
+            shard: Any = grad if type(grad) is Tensor else getattr(grad, "_local_tensor", grad)
+            stamps.append((param, grad, shard, shard._version))
+    return stamps
+
+
+def outdated(stamps: list[Stamp]) -> list[Stamp]:
+    """The stamps whose gradient has since been replaced or written."""
+    found = []
+    for entry in stamps:
+        param, grad, shard, count = entry
+        if param.grad is not grad or (grad is not None and shard._version != count):
+            found.append(entry)
+    return found
+
+
+def backward(loss: Tensor, seed: Tensor, retain_graph: bool, inputs: tuple[Tensor, ...]) -> None:
+    """`torch.autograd.backward` without its checks of the seed, which cost more than ours do."""
+    if _run_backward is None or has_torch_function_unary(loss):
+        torch.autograd.backward(loss, seed, retain_graph, inputs=inputs or None)
+    else:
+        _run_backward(
+            (loss,),
+            (seed,),
+            retain_graph,
+            False,
+            inputs,
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+
+
+def nodes_of(loss: Tensor) -> list[Any]:
+    """The graph behind a loss, apart from what reentrant checkpoints hide."""
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = {None, *nodes}
+    for node in nodes:  # which grows
+        for edge, _ in node.next_functions:
+            if edge not in seen:
+                seen.add(edge)
+                nodes.append(edge)
+    return nodes
+
+
+def leaves_of(loss: Tensor) -> list[Tensor]:
+    """The tensors to which a backward of `loss` would give a gradient."""
+    return [node.variable for node in nodes_of(loss) if type(node).__name__ == "AccumulateGrad"]
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    # Not isinstance(): importing DTensor is slow, and most programs never need it.
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a tensor, as a view."""
+    part: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return part
+
+
+def whole(tensor: Any) -> Tensor:
+    """All ranks' parts of a tensor, which for a DTensor may take a collective."""
+    full: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
+    return full
+
+
+def has_values(grad: Tensor) -> bool:
+    """False for the zeros that `zero_grad` may leave. It reads the device, so ask on suspicion."""
+    if grad.is_meta:
+        return False
+    return bool((grad.coalesce().values() if grad.is_sparse else local(grad)).any())
+
+
+def rescale(grads: Iterable[Tensor], factor: float | Tensor) -> None:
+    """Multiply gradients in place, with one call for each device and dtype."""
+    if not isinstance(factor, Tensor):  # a Python float would be rounded to bf16 for bf16 tensors
+        factor = torch.tensor(factor, dtype=torch.float64, device="cpu")
+    groups: defaultdict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    with torch.no_grad():
+        for grad in grads:
+            part = grad if type(grad) is Tensor else local(grad)
+            groups[part.device, part.dtype].append(part)
+        for (device, dtype), group in groups.items():
+            # In the group's own dtype, where that is exact enough, no tensor needs a cast.
+            wide = torch.promote_types(dtype.to_real(), torch.float32)
+            torch._foreach_mul_(group, factor.to(factor.device if factor.is_cpu else device, wide))
