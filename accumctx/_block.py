@@ -115,7 +115,7 @@ class MicroBatch:
             self._statistics = SavedStatistics(accumulator.model)
         if accumulator.model.replicas.adapters:
             self._set_sync(turn.slot.closing)
-        accumulator.enter_block(pass_, turn, run.progress)
+        accumulator.enter_block(pass_, turn)
         self._phase = _INSIDE
         return self
 
@@ -130,7 +130,9 @@ class MicroBatch:
     def __exit__(self, kind: type[BaseException] | None, error: Any, traceback: Any) -> None:
         run, accumulator, turn = self._run, self._accumulator, self._turn
         self._phase = _LEFT
-        accumulator.leave_block(turn, interrupted=kind is not None)
+        accumulator.leave_block()
+        if kind is not None:
+            turn.note_interrupted()
         if self._switches is not None:
             self._switches.close()
         if self._statistics is not None:
@@ -140,7 +142,7 @@ class MicroBatch:
 
         stale = self._pass.turn is not turn or self._pass.phase not in TRAINED_ON
         had_backward, closed = self._weight is not None, self._window.closed_on is turn
-        skipped = not (stale or had_backward or closed or turn.interrupted)
+        skipped = not (stale or had_backward or closed or kind)
         run.guards.block_left(run, accumulator, turn, skipped)
         if stale:
             return
@@ -148,7 +150,7 @@ class MicroBatch:
             run.progress.count_window(turn)
         elif skipped and turn.slot.closing:
             run.skip_closing_backward(accumulator, turn)
-        elif turn.interrupted and not had_backward and self._window.phase not in CLOSED:
+        elif kind and not had_backward and self._window.phase not in CLOSED:
             accumulator.allow_retry()
         if run.scalers.unsettled:
             run.settle_scalers()
@@ -186,7 +188,7 @@ class MicroBatch:
                 window.close(totals, turn)
             else:
                 window.guess_divisor(slot.batches_to_come, self._may_reduce)
-            accumulator.backward(term, window.seed(term), slot.closing)
+            accumulator.backward(term, window.factor(term), slot.closing)
         except BaseException:
             window.note_backward_died(turn)
             raise

@@ -5,6 +5,8 @@ One with a single user sits beside that user. tests/compat/test_private.py fails
 
 from __future__ import annotations
 
+import contextvars
+import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -19,7 +21,8 @@ HALVES = (torch.float16, torch.bfloat16)
 BatchNorm: Any = nn.BatchNorm1d.__base__
 RunningNorm: Any = BatchNorm.__base__  # with InstanceNorm: the layers that may keep statistics
 
-_run_backward = getattr(torch.autograd.graph, "_engine_run_backward", None)
+_engine = getattr(torch.autograd.Variable, "_execution_engine", None)
+_autograd_log = logging.getLogger("torch.autograd.graph")
 
 # A parameter, its gradient, the tensor that counts writes to that gradient, and the count.
 Stamp = tuple[Tensor, Any, Any, int]
@@ -55,19 +58,35 @@ def outdated(stamps: list[Stamp]) -> list[Stamp]:
 
 
 def backward(loss: Tensor, seed: Tensor, retain_graph: bool, inputs: tuple[Tensor, ...]) -> None:
-    """`torch.autograd.backward` without its checks of the seed, which cost more than ours do."""
-    if _run_backward is None or has_torch_function_unary(loss):
+    """`torch.autograd.backward`, without the steps that cost more than all of our bookkeeping.
+
+    Those check the seed, log the graph, and hand context variables to the devices' threads. Where
+    there is a log to write or a variable to hand over, the public function does it.
+    """
+    needs_those_steps = contextvars.copy_context() or _autograd_log.isEnabledFor(logging.DEBUG)
+    if _engine is None or needs_those_steps or has_torch_function_unary(loss):
         torch.autograd.backward(loss, seed, retain_graph, inputs=inputs or None)
     else:
-        _run_backward(
-            (loss,),
-            (seed,),
-            retain_graph,
-            False,
-            inputs,
-            allow_unreachable=True,
-            accumulate_grad=True,
+        create_graph, allow_unreachable, accumulate_grad = False, True, True
+        _engine.run_backward(
+            (loss,), (seed,), retain_graph, create_graph, inputs, allow_unreachable, accumulate_grad
         )
+
+
+class Seeds:
+    """Makes the scalars from which backwards start, and reuses one for as long as it can."""
+
+    def __init__(self) -> None:
+        self._key: tuple[float, torch.dtype, torch.device] | None = None
+
+    def like(self, loss: Tensor, value: float) -> Tensor:
+        key = value, loss.dtype, loss.device
+        # Autograd makes the seed itself the `.grad` of a scalar that is simply added to the loss.
+        if key != self._key or torch._C._storage_Use_Count(self._storage) != self._own_uses:
+            self._key, self._seed = key, torch.full_like(loss, value)
+            self._storage: int = local(self._seed).untyped_storage()._cdata
+            self._own_uses: int = torch._C._storage_Use_Count(self._storage)
+        return self._seed
 
 
 def nodes_of(loss: Tensor) -> list[Any]:

@@ -15,7 +15,7 @@ from .._guesses.stepping import HandSteps
 from .model import Model
 from .optimizers import Update, params_of
 from .passes import OVERTAKEN, Pass
-from .progress import Progress, Turn
+from .progress import Turn
 from .window import CLOSED, GATHERING, Options, Term, Window
 
 
@@ -39,9 +39,10 @@ class Accumulator:
         # what there is to find is there from the start.
         self.thorough = True
         self._window_number = 1
-        self._last_active_step = 0
+        self._window_began_at = 0  # by the run's count
         self._missed_end_after: Turn | None = None
         self._outsiders = Outsiders()
+        self._seeds = _torch.Seeds()
 
     # Blocks
 
@@ -51,7 +52,7 @@ class Accumulator:
         self.hand_steps.start_window()
         self.model.refresh()
 
-    def start_window(self, options: Options) -> None:
+    def start_window(self, options: Options, global_step: int) -> None:
         # A gradient that no window made came from a backward between blocks. It stays until the
         # first backward, so that the guards can see whether the block zeroes it.
         if not (self.window.phase in CLOSED and self.ownership.unclaimed()):
@@ -59,18 +60,16 @@ class Accumulator:
         self.ownership.start_window()
         self._window_number += self.window.begun
         self.thorough = self._window_number.bit_count() == 1
-        self.window = Window(self.model, options)
+        self.window, self._window_began_at = Window(self.model, options), global_step
 
-    def enter_block(self, pass_: Pass, turn: Turn, progress: Progress) -> None:
-        if self.thorough and not self.stepped_by_us and self.window.phase in GATHERING:
+    def enter_block(self, pass_: Pass, turn: Turn) -> None:
+        if not self.stepped_by_us and self.thorough and self.window.phase in GATHERING:
             self.hand_steps.follow_writes()  # now, as a forward may write to weights too
         self.pass_, self.turn, self.in_block = pass_, turn, True
-        self._last_active_step = progress.windows_before(turn)
         turn.note_entered()
 
-    def leave_block(self, turn: Turn, *, interrupted: bool) -> None:
+    def leave_block(self) -> None:
         self.in_block = False
-        turn.note_left(interrupted=interrupted)
 
     def allow_retry(self) -> None:
         """Its block raised before it had added anything, so the batch may have another."""
@@ -106,8 +105,10 @@ class Accumulator:
                 leaf.grad = None
             model.adopt(leaf)
 
-    def backward(self, term: Term, seed: Tensor | None, closing: bool) -> None:
-        """Run a term's backward from `seed`. With None it adds nothing."""
+    def backward(self, term: Term, factor: float | None, closing: bool) -> None:
+        """Add `factor` times the term's gradient to `.grad` or, with None, nothing."""
+        # Seeding is cheaper than multiplying the loss, which adds to the graph.
+        seed = None if factor is None else self._seeds.like(term.loss, factor)
         model, window = self.model, self.window
         if model.replicas.adapters:
             model.replicas.backward(term.loss, seed, term.retain_graph, term.inputs, model.params)
@@ -187,8 +188,9 @@ class Accumulator:
         """Whether it holds nothing, and has had no block in a running pass's last two windows."""
         if self.is_gathering() or self.in_block:
             return False
-        recent = self.turn is not None and self._last_active_step >= global_step - 1
-        return not (recent and self.is_in_running_pass())
+        if self.turn is None or not self.is_in_running_pass():
+            return True
+        return max(self._window_began_at + 1, self.turn.finished_window) < global_step
 
     def is_wiped(self) -> bool:
         """Whether the loop has left its pass, and then thrown the open window away."""

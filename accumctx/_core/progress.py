@@ -44,10 +44,10 @@ class Turn:
         self.samples = samples
 
     def note_entered(self) -> None:
-        self.entered = True
+        self.entered, self.interrupted = True, False
 
-    def note_left(self, *, interrupted: bool) -> None:
-        self.interrupted = interrupted
+    def note_interrupted(self) -> None:
+        self.interrupted = True
 
     def note_finished(self, window_number: int) -> None:
         self.finished_window = window_number

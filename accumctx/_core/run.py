@@ -166,7 +166,7 @@ class Run:
         if accumulator.window.phase not in GATHERING:
             accumulator.prepare_window()
             self.guards.before_window(self, accumulator, turn)
-            accumulator.start_window(options)
+            accumulator.start_window(options, self.progress.windows_before(turn))
         # Casts cached by an enclosing autocast may be of old weights, or from a no_grad evaluation.
         torch.clear_autocast_cache()
         return pass_, turn
@@ -194,7 +194,8 @@ class Run:
 
         Their windows have closed, and no stray backward has reached them since.
         """
-        accumulator.prepare_backward(term, turn, self.accumulators.values())
+        if not (accumulator.window.begun and accumulator.stepped_by_us):
+            accumulator.prepare_backward(term, turn, self.accumulators.values())
         if accumulator.model.replicas.adapters:
             self.peers.disarm_reducer()
         if len(self.accumulators) == 1:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +54,8 @@ class Options(NamedTuple):
     sum_dtype: torch.dtype | None = None
 
 
-class Term(NamedTuple):
+@dataclass(slots=True)  # not frozen, which would triple the cost of making one on every batch
+class Term:
     """One checked call of `micro.backward`."""
 
     loss: Tensor
@@ -74,8 +76,6 @@ class Window:
     grad_norm: Tensor | None = None
     scale = 1.0  # the scaler's
     _loss_kind: tuple[torch.dtype, torch.device | str] = torch.float32, "cpu"
-    _factor = 0.0
-    _seed: Tensor | None = None  # `_factor` as a tensor
 
     def __init__(self, model: Model, options: Options) -> None:
         self.options = options
@@ -203,17 +203,11 @@ class Window:
             rescale([*self._model.grads(), *self._fp32_sums.values()], factor)
         self._divisor, self.scale = divisor, scale
 
-    def seed(self, term: Term) -> Tensor | None:
-        """The gradient from which the term's backward starts; None if it is to add nothing."""
+    def factor(self, term: Term) -> float | None:
+        """What the term's gradient is multiplied by; None if it is to add nothing."""
         if not term.weight or self.phase in UNUSABLE:
             return None
-        share = term.weight if self.reduction == "mean" else 1.0
-        factor, seed = self.scale * share / self._divisor, self._seed
-        if seed is None or factor != self._factor or seed.dtype is not term.loss.dtype:
-            # Seeding is cheaper than multiplying the loss, which adds to the graph.
-            seed = self._seed = torch.full_like(term.loss, factor)
-            self._factor = factor
-        return seed
+        return self.scale * (term.weight if self.reduction == "mean" else 1.0) / self._divisor
 
     # Sums in fp32
 

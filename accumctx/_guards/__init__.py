@@ -20,6 +20,7 @@ from . import blocks, optimizers, ranks
 from .advice import Advice
 from .early_steps import EarlySteps
 from .gradients import GradientWatch
+from .learning_rate import RateWatch
 
 
 class Guards(Observer):
@@ -29,6 +30,8 @@ class Guards(Observer):
         self._advice = Advice()
         self._early_steps = EarlySteps(self._advice)
         self._watches: dict[int, GradientWatch] = {}  # on each window, by its model's serial
+        self._rates: dict[int, RateWatch] = {}  # by the id of the optimizer
+        self._step_called_on: Turn | None = None
 
     # Passes
 
@@ -117,14 +120,17 @@ class Guards(Observer):
             self._watches[accumulator.serial].check_untouched(accumulator, closing=False)
         # A loop may call micro.step only `if micro.sync_gradients:`.
         update = accumulator.update
-        if update is not None and self._advice.rate_seen_on is not turn and not turn.interrupted:
-            self._advice.follow_learning_rate(run, turn, update.optimizers[0])
+        if update is not None and self._step_called_on is not turn and not turn.interrupted:
+            self.step_called(run, turn, update.optimizers[0])
 
     # Steps
 
     @override
     def step_called(self, run: Run, turn: Turn, optimizer: Optimizer) -> None:
-        self._advice.follow_learning_rate(run, turn, optimizer)
+        self._step_called_on = turn
+        if id(optimizer) not in self._rates:
+            self._rates[id(optimizer)] = RateWatch(self._advice)
+        self._rates[id(optimizer)].look(optimizer, turn, run.progress)
 
     @override
     def before_closing_unaided(self, accumulator: Accumulator) -> None:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
 from .._batches import arrays_in
@@ -15,7 +14,6 @@ from .._core.accumulator import Accumulator
 from .._core.passes import Pass
 from .._core.progress import Turn
 from .._core.rules import Slot
-from .._core.run import Run
 from .._core.window import Term
 from .._errors import warn
 from .._guesses.loaders import samplers
@@ -24,25 +22,13 @@ from .._torch import HALVES, BatchNorm
 _LONG_WINDOW = 32  # micro-batches; a bf16 sum of this many is about 0.6% off
 
 
-class _Rate(NamedTuple):
-    """An optimizer's learning rate as it was on one batch."""
-
-    rate: Any
-    turn: Turn
-    windows_before: int
-    moves: int = 0  # batches in a row on which it had changed
-    moves_in_mid_window: int = 0
-
-
 class Advice:
     """Remembers what has been said, and the little that it needs in order to know what to say."""
 
     def __init__(self) -> None:
         self.looks_for_labels = True  # until the run's first window ends
-        self.rate_seen_on: Turn | None = None
         self._topics: set[str] = set()
         self._arrays: weakref.WeakKeyDictionary[Turn, list[Any]] = weakref.WeakKeyDictionary()
-        self._rates: dict[int, _Rate] = {}  # by the id of the optimizer
         self._idle_rests = 0
 
     def has_warned(self, topic: str) -> bool:
@@ -140,28 +126,6 @@ class Advice:
 
     def note_restarted(self) -> None:
         self._idle_rests = 0
-
-    # The learning rate
-
-    def follow_learning_rate(self, run: Run, turn: Turn, optimizer: Optimizer) -> None:
-        self.rate_seen_on = turn
-        last = self._rates.get(id(optimizer))
-        if last is not None and last.turn is turn:
-            return
-        rate, windows = optimizer.param_groups[0].get("lr"), run.progress.windows_before(turn)
-        if last is None or type(rate) is Tensor or rate == last.rate:  # a tensor would make us wait
-            self._rates[id(optimizer)] = _Rate(rate, turn, windows)
-            return
-        in_mid_window = last.moves_in_mid_window + (windows == last.windows_before)
-        self._rates[id(optimizer)] = _Rate(rate, turn, windows, last.moves + 1, in_mid_window)
-        # One move is a plateau scheduler or a hand-set rate; a run of them is a stray scheduler.
-        if last.moves + 1 >= 3 and in_mid_window >= 2:
-            self.warn_once(
-                "learning rate",
-                "The learning rate changes on every micro-batch, so the schedule runs `steps` "
-                "times too fast. Step the scheduler through micro.step(optimizer, scheduler), or "
-                "use the one that loader.gate(optimizer, scheduler) returns.",
-            )
 
 
 def batch_norms(model: nn.Module, *, across_ranks_only: bool = False) -> list[str]:

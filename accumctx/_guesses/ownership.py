@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
 
@@ -22,6 +21,21 @@ class _Claim(weakref.ref):  # type: ignore[type-arg]
     """
 
     owner: weakref.ref[Any]
+
+
+class _LateGradients(dict[int, Tensor | None]):
+    """A hook that notes, by parameter, the gradients that a backward has reached."""
+
+    def __call__(self, param: Tensor) -> None:
+        self[id(param)] = param.grad
+
+
+def post_accumulate_hooks(param: Any) -> dict[int, Any]:
+    """The table behind `register_post_accumulate_grad_hook`, which is slow for once a window."""
+    if param._post_accumulate_grad_hooks is None:
+        param.register_post_accumulate_grad_hook(id).remove()
+    hooks: dict[int, Any] = param._post_accumulate_grad_hooks
+    return hooks
 
 
 def is_claimed(grad: Tensor) -> bool:
@@ -50,8 +64,8 @@ class Ownership:
         self.stamps: list[_torch.Stamp] = []  # of the sample, after a backward in mid-window
         self._owner = weakref.ref(owner)
         self._claims: list[_Claim] = []
-        self._late: dict[int, Tensor | None] = {}  # gradients that a backward reached after closing
-        self._hooks: list[RemovableHandle] = []
+        self._late = _LateGradients()
+        self._hooks: list[dict[int, Any]] = []  # the tables of hooks in which `_late` stands
 
     def start_window(self) -> None:
         self.release()
@@ -74,15 +88,11 @@ class Ownership:
         """From here the loop may clip or replace gradients, so watch for a backward alone."""
         self.release()
         self.choose_sample(candidates)
-        late = self._late
-
-        def hook(param: Any) -> None:
-            late[id(param)] = param.grad
-
-        param: Any
         for param in self.sample:
             if param.requires_grad:
-                self._hooks.append(param.register_post_accumulate_grad_hook(hook))
+                hooks = post_accumulate_hooks(param)
+                hooks[id(self)] = self._late
+                self._hooks.append(hooks)
 
     def note_batch_left(self) -> None:
         """What the loop has left in `.grad`, clipped or not, is the closed window's."""
@@ -120,6 +130,6 @@ class Ownership:
         self.stamps = []
         self._late.clear()
         while self._hooks:
-            self._hooks.pop().remove()
+            self._hooks.pop().pop(id(self), None)
 
     __del__ = release

@@ -1,5 +1,6 @@
 """Fails when a private torch API changes. DDP's and FSDP's are in tests/distributed."""
 
+import contextvars
 import warnings
 
 import torch
@@ -16,6 +17,7 @@ from accumctx._core.scalers import overflow_flags
 from accumctx._data import map_style
 from accumctx._data.reader import pass_token
 from accumctx._data.stateful import point_state_at
+from accumctx._guesses.ownership import post_accumulate_hooks
 from accumctx._guesses.precision import dtypes_into
 from tests.support.oracle import decay, make_model, sgd
 
@@ -44,11 +46,49 @@ def test_stamps_see_writes_and_replacements():
 def test_backward_takes_a_seed_inputs_and_a_kept_graph():
     a, b = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     loss = (a * b).sum()
-    assert _torch._run_backward is not None  # else the public function serves, more slowly
+    assert _torch._engine is not None  # else the public function serves, more slowly
     _torch.backward(loss, torch.tensor(3.0), True, (a,))
     with torch.device("cpu"):  # a torch function mode
         _torch.backward(loss, torch.tensor(2.0), False, ())
     assert (a.grad.tolist(), b.grad.tolist()) == ([5, 5], [2, 2])
+
+
+def test_backward_leaves_out_only_what_torchs_own_does_for_logs_and_context_variables():
+    assert set(torch.autograd.graph._engine_run_backward.__code__.co_names) <= {
+        *("log", "getEffectiveLevel", "logging", "DEBUG", "_register_logging_hooks_on_whole_graph"),
+        *(
+            "torch",
+            "_C",
+            "_stash_obj_in_tls",
+            "_remove_obj_from_tls",
+            "contextvars",
+            "copy_context",
+        ),
+        *("Variable", "_execution_engine", "run_backward"),
+    }
+    assert torch.autograd.graph.log is _torch._autograd_log
+    leaf, context = torch.ones((), requires_grad=True), contextvars.Context()
+    _torch.backward(leaf * 2, torch.tensor(3.0), False, ())
+    context.run(contextvars.ContextVar("setting").set, 1)
+    context.run(_torch.backward, leaf * 2, torch.tensor(4.0), False, ())
+    assert leaf.grad == 14
+
+
+def test_a_seed_is_reused_until_something_shares_its_memory():
+    seeds, loss = _torch.Seeds(), torch.zeros(())
+    first = seeds.like(loss, 0.5)
+    assert seeds.like(loss, 0.5) is first
+    alias = first.detach()
+    assert seeds.like(loss, 0.5).data_ptr() != alias.data_ptr()
+
+
+def test_a_hook_may_be_put_straight_into_a_parameters_table():
+    param, seen = torch.ones((), requires_grad=True), []
+    post_accumulate_hooks(param)[-1] = seen.append
+    (param * 2).backward()
+    del post_accumulate_hooks(param)[-1]
+    (param * 2).backward()
+    assert seen == [param]
 
 
 def test_rescale_does_not_round_its_factor():

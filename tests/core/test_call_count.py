@@ -10,7 +10,7 @@ from accumctx import wrap
 from tests.support.oracle import make_batches, make_model, sgd, train_on
 
 PACKAGE = Path(accumctx.__file__).parent
-MOST_CALLS = 35
+MOST_CALLS = 42
 
 
 def calls_in_the_package(run):

@@ -142,3 +142,12 @@ def test_by_hand_a_loose_tensor_or_a_later_head_is_right(kind, first_use):
         with accumulate(model, loader) as micro:
             micro.backward(model[2].bias.sum() + (loose if place >= first_use else 0), weight)
     assert loose.grad.item() == pytest.approx(sum([1, 2, 5][first_use:]) / 8)
+
+
+@pytest.mark.parametrize("weights", [(1, 1, 1, 1), (1, 1, 5, 1)])
+def test_a_scalar_whose_gradient_is_the_backwards_own_seed(weights):
+    offset, loader = nn.Parameter(torch.zeros(())), wrap(weights * 2, 4)
+    for weight in loader:
+        with accumulate([offset], loader) as micro:
+            micro.backward(offset.sum(), weight)
+        assert not micro.sync_gradients or offset.grad == 1
