@@ -340,7 +340,7 @@ class Run:
                 "belong to its models. Save loader.state_dict(), or copy loader.state."
             )
         place = self.progress.global_step, self.next_start(), self.loaded_steps
-        return Run, (self.peers, type(self.guards)()), (place, self.optimizers.scheduler_due)
+        return Run, (self.peers, self.guards), (place, self.optimizers.scheduler_due)
 
     def __setstate__(self, state: tuple[tuple[Any, ...], list[bool]]) -> None:
         place, scheduler_due = state

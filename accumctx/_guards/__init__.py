@@ -33,6 +33,9 @@ class Guards(Observer):
         self._rates: dict[int, RateWatch] = {}  # by the id of the optimizer
         self._step_called_on: Turn | None = None
 
+    def __reduce__(self) -> tuple[type[Guards], tuple[()]]:
+        return Guards, ()  # only a loader that has not trained is copied
+
     # Passes
 
     @override

@@ -22,6 +22,8 @@ from tests.support.oracle import (
     train_on,
 )
 
+pytestmark = pytest.mark.also_without_guards
+
 BATCHES = make_batches(8)
 WINDOWS = chunked(BATCHES, 3)
 

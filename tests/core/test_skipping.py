@@ -21,6 +21,8 @@ from tests.support.oracle import (
     train_on,
 )
 
+pytestmark = pytest.mark.also_without_guards
+
 
 def run_skipping(loader, skipped, *, inside=False):
     model = make_model()

@@ -23,6 +23,8 @@ from tests.support.oracle import (
 )
 from tests.support.states import consume, numbers, resumed, state_after
 
+pytestmark = pytest.mark.also_without_guards
+
 
 @pytest.mark.parametrize("stop", [1, 3, 4, 9, 10])
 def test_after_a_break_the_rest_comes_in_order_with_no_rng_restored_or_disturbed(stop):

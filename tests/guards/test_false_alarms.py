@@ -24,6 +24,8 @@ from tests.support.oracle import (
 )
 from tests.support.tables import by_name
 
+pytestmark = pytest.mark.also_without_guards
+
 
 def swap_in_an_average(model, optimizer, batch):
     weights = copy.deepcopy(model.state_dict())
