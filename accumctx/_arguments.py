@@ -17,6 +17,7 @@ from ._batches import is_array
 from ._core.model import Model, Part
 from ._core.optimizers import Update
 from ._core.window import Options
+from ._torch import whole
 
 
 def as_parts(model: Any) -> list[Part]:
@@ -50,7 +51,7 @@ def as_weight(weight: Any) -> float:
                     f"weight must be one number, got shape {tuple(value.shape)}. Pass the total "
                     "that the loss was averaged over, such as weight=mask.sum()."
                 )
-            value = value.item()
+            value = whole(value).item()  # a DTensor's own item() is this rank's share
         if not isinstance(value, numbers.Real):
             raise TypeError(f"weight must be a number or a one-element tensor, got {weight!r}.")
     number = float(value)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
 from tests.support.launch import over
@@ -241,3 +242,13 @@ def case_torchs_get_state_dict_in_mid_window(gated):
         train_on(model, loader, batch, optimizer, sync_every_batch=False)
         get_state_dict(model, optimizer)
     assert_same(model, big_batch(windows_of(hands, 2)))
+
+
+def case_a_dtensor_weight_is_the_whole_count():
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+    mask = distribute_tensor(torch.tensor([1.0, 1, 1, 0]), mesh["tp"], [Shard(0)])
+    model, loader = make_model(), wrap(make_batches(1), group=mesh["dp"].get_group())
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch), weight=mask.sum())
+    assert micro.window_weight == 3
