@@ -12,7 +12,7 @@ from .._distributed.discovery import find_replicas
 from .._distributed.peers import Peers
 from .._distributed.replicas import Replicas
 from .._guesses.precision import passes_through_fp16
-from .._torch import RunningNorm
+from .._norms import may_keep_statistics
 
 Part = nn.Module | Tensor
 
@@ -45,7 +45,7 @@ class Model:
             self.held = self.replicas.without_stand_ins(self.held)
         if changed:
             self._modules = modules
-            self.norms = [module for module in modules if isinstance(module, RunningNorm)]
+            self.norms = [module for module in modules if may_keep_statistics(module)]
             tables = [m for m in modules if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
             self._renormed_embeddings = [table for table in tables if table.max_norm is not None]
         self._list_params()
