@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
+import sys
+from collections import deque
 from collections.abc import Mapping
+from types import MemberDescriptorType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 SCALARS = (str, bytes, numbers.Number, type(None))
@@ -22,12 +27,31 @@ def children(node: Any) -> list[Any]:
     if isinstance(node, (list, tuple)):
         return list(node)
     if isinstance(node, Mapping):
-        return list(node.values())
+        return list(as_dict(node).values())
     # A batch object may point to a transform or a model, whose tensors are not data.
     if isinstance(node, (*SCALARS, nn.Module)) or callable(node):
         return []
     names = [*getattr(node, "__dict__", ()), *getattr(type(node), "__slots__", ())]
     return [getattr(node, name, None) for name in names]
+
+
+def as_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A mapping's items, each read once. An .npz file's arrays are given as shapes alone."""
+    if isinstance(mapping, dict):
+        return mapping
+    if type(mapping).__name__ == "NpzFile":  # `np.load` reads an array anew at each look-up
+        return {name: _stored_array(mapping, name) for name in mapping}
+    return dict(mapping.items())
+
+
+def _stored_array(archive: Any, name: str) -> Any:
+    """A tensor with no values, in the shape that the array's header gives."""
+    npy = sys.modules["numpy"].lib.format
+    if f"{name}.npy" in archive.zip.NameToInfo:
+        with archive.zip.open(f"{name}.npy") as file:
+            if npy.read_magic(file) == (1, 0):  # later versions are for unusual record types
+                return torch.empty(npy.read_array_header_1_0(file)[0], device="meta")
+    return archive[name]
 
 
 def arrays_in(node: Any, depth: int = 0) -> list[Any]:
@@ -42,3 +66,29 @@ def arrays_in(node: Any, depth: int = 0) -> list[Any]:
         if not isinstance(child, SCALARS)
         for array in arrays_in(child, depth + 1)
     ]
+
+
+def opened(node: Any, depth: int = 0) -> Any:
+    """The batch as plain lists, tuples and dicts, with what `children` passes over laid open.
+
+    That is what callable objects, inherited slots and deques hold.
+    """
+    if depth >= MAX_DEPTH or isinstance(node, SCALARS) or is_array(node):
+        return node
+    if isinstance(node, (list, tuple, deque)):
+        items = [opened(item, depth + 1) for item in node]
+        return tuple(items) if isinstance(node, tuple) else items
+    fields = as_dict(node) if isinstance(node, Mapping) else _attributes(node)
+    return {name: opened(field, depth + 1) for name, field in fields.items()}
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    if isinstance(node, (nn.Module, type)) or inspect.isroutine(node) or inspect.ismodule(node):
+        return {}
+    slots = [
+        name
+        for kind in type(node).__mro__
+        for name, member in vars(kind).items()
+        if isinstance(member, MemberDescriptorType) and not name.startswith("__")
+    ]
+    return {name: getattr(node, name, None) for name in slots} | dict(getattr(node, "__dict__", {}))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._guards.advice import listed
+from .._guards.advice import BATCH_NORM_REMEDY, listed
 from .trials import Trial, model_in_float64
 
 # Coarsest first. Each is well above what rounding gives a correct model with a short window.
@@ -63,14 +63,17 @@ def explain(trial: Trial, tolerance: float) -> tuple[dict[str, str], str]:
     draws_are_pinned = _distance(reseeded, trial.whole().gradient) <= tolerance
     error = split_error(trial)
 
-    if error > tolerance and (layers := listed(trial.observe().batch_norms)):
+    if error > tolerance and (layers := listed([*trial.observe().batch_norms])):
         trial = replace(trial, freeze_norms=True)
         before, error = error, split_error(trial)
+        text = f"BatchNorm ({layers}) normalises each micro-batch by its own statistics. "
+        # A traced layer, for one, keeps its mode whatever we set.
+        unfrozen = trial.observe().batch_norms.values()
+        if error > tolerance and any(isinstance(each, torch.jit.ScriptModule) for each in unfrozen):
+            causes["batch_norm"] = text + BATCH_NORM_REMEDY
+            return causes, "Compiled layers could not be frozen, so they may hide another cause."
         if error <= tolerance or abs(before - error) > tolerance:
-            causes["batch_norm"] = (
-                f"BatchNorm ({layers}) normalises each micro-batch by its own statistics. Use "
-                "GroupNorm or LayerNorm, or put those layers in eval() mode."
-            )
+            causes["batch_norm"] = text + BATCH_NORM_REMEDY
 
     if error > tolerance:  # a NaN, from draws held at a bad value, explains nothing
         trial, precise_error = _more_precise(trial)

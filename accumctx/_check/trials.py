@@ -17,8 +17,8 @@ from .. import _randomness
 from .._arguments import as_weight
 from .._block import accumulate
 from .._errors import AccumulationWarning
-from .._guards.advice import batch_norms
 from .._loader import wrap
+from .._norms import batch_norms
 from .._torch import BatchNorm, leaves_of
 from . import restoring
 from .observer import Observer
@@ -36,7 +36,7 @@ class Observation(NamedTuple):
 
     dtypes: set[torch.dtype]
     random_layers: list[str]
-    batch_norms: list[str]  # those that used the batch's own statistics
+    batch_norms: dict[str, nn.Module]  # those that used the batch's own statistics, by name
 
 
 @dataclass(frozen=True)
@@ -168,6 +168,10 @@ def _seed(seed: int, devices: set[torch.device]) -> None:
 
 
 def _freeze_norms(model: nn.Module, undo: ExitStack) -> None:
+    for layer in batch_norms(model).values():
+        if isinstance(layer, torch.jit.ScriptModule):  # it takes no hooks
+            undo.callback(setattr, layer, "training", layer.training)
+            layer.training = False
     for norm in model.modules():
         if isinstance(norm, BatchNorm):
             # In a hook, as loss_fn may call train().

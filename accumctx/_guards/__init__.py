@@ -16,11 +16,13 @@ from .._core.passes import Pass
 from .._core.progress import Turn
 from .._core.run import Run
 from .._core.window import EMPTY, Options, Term
+from .._guesses.sample_count import Uncounted
 from . import blocks, optimizers, ranks
 from .advice import Advice
 from .early_steps import EarlySteps
 from .gradients import GradientWatch
 from .learning_rate import RateWatch
+from .weights import WeightWatch
 
 
 class Guards(Observer):
@@ -29,6 +31,7 @@ class Guards(Observer):
     def __init__(self) -> None:
         self._advice = Advice()
         self._early_steps = EarlySteps(self._advice)
+        self._weights = WeightWatch(self._advice)
         self._watches: dict[int, GradientWatch] = {}  # on each window, by its model's serial
         self._rates: dict[int, RateWatch] = {}  # by the id of the optimizer
         self._step_called_on: Turn | None = None
@@ -40,7 +43,7 @@ class Guards(Observer):
 
     @override
     def first_batch_read(self, pass_: Pass, turn: Turn) -> None:
-        self._advice.keep_arrays(pass_, turn)
+        self._weights.keep_arrays(pass_, turn)
 
     @override
     def training_began(self, run: Run, pass_: Pass, accumulator: Accumulator) -> None:
@@ -58,7 +61,7 @@ class Guards(Observer):
     @override
     def closing_batch_left(self, accumulator: Accumulator) -> None:
         self._watches[accumulator.serial].release()
-        self._advice.note_window_finished()
+        self._weights.note_window_finished()
 
     @override
     def restarted(self) -> None:
@@ -97,8 +100,8 @@ class Guards(Observer):
         window = accumulator.window
         if weight is not None:
             blocks.check_further_backward(accumulator, term.weight, weight)
-        elif self._advice.looks_for_labels and not term.weight_is_given:
-            self._advice.check_labels(turn, term)
+        elif self._weights.looks_for_labels or type(turn.samples) is Uncounted:
+            self._weights.check(window, turn, term)
         if term.reduction != window.reduction or term.weight_is_given != window.weights_are_given:
             blocks.check_weighing(window, term)
         self._watches[accumulator.serial].check_untouched(accumulator, closing=turn.slot.closing)

@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
-from .._batches import arrays_in
 from .._core.accumulator import Accumulator
 from .._core.passes import Pass
-from .._core.progress import Turn
 from .._core.rules import Slot
-from .._core.window import Term
 from .._errors import warn
 from .._guesses.loaders import samplers
-from .._torch import HALVES, BatchNorm
+from .._norms import batch_norms
+from .._torch import HALVES
 
 _LONG_WINDOW = 32  # micro-batches; a bf16 sum of this many is about 0.6% off
+BATCH_NORM_REMEDY = (
+    "Use GroupNorm or LayerNorm, or put those layers in eval() mode, with "
+    "track_running_stats=True and before any torch.jit.trace."
+)
 
 
 class Advice:
     """Remembers what has been said, and the little that it needs in order to know what to say."""
 
     def __init__(self) -> None:
-        self.looks_for_labels = True  # until the run's first window ends
         self._topics: set[str] = set()
-        self._arrays: weakref.WeakKeyDictionary[Turn, list[Any]] = weakref.WeakKeyDictionary()
         self._idle_rests = 0
 
     def has_warned(self, topic: str) -> bool:
@@ -64,32 +62,10 @@ class Advice:
             self.warn_once(
                 topic,
                 f"BatchNorm in training mode ({listed(names)}) normalises each micro-batch by its "
-                "own statistics, so the result depends on the split. Use GroupNorm or LayerNorm, "
-                "put those layers in eval() mode, or keep the micro-batch size fixed.",
+                "own statistics, so the result depends on the split. " + BATCH_NORM_REMEDY,
             )
 
     # The data
-
-    def keep_arrays(self, pass_: Pass, turn: Turn) -> None:
-        """Now, as the loop may pop its labels from the batch."""
-        if self.looks_for_labels:
-            self._arrays[turn] = arrays_in(pass_.feed.batch)
-
-    def note_window_finished(self) -> None:
-        self.looks_for_labels = False
-        self._arrays.clear()
-
-    def check_labels(self, turn: Turn, term: Term) -> None:
-        """For a loss that was given no weight."""
-        if term.reduction != "mean" or turn.slot.filler or self.has_warned("labels"):
-            return
-        if any(map(_has_ignored_labels, self._arrays.get(turn, ()))):
-            self.warn_once(
-                "labels",
-                "The batch has labels of -100, so the loss is probably a mean over tokens, but "
-                "without weight= each micro-batch is weighted by its samples, and the update "
-                "depends on the split. Pass micro.backward(loss, weight=(labels != -100).sum()).",
-            )
 
     def check_sampler_padding(self, loader: Any) -> None:
         for sampler in samplers(loader):
@@ -128,25 +104,5 @@ class Advice:
         self._idle_rests = 0
 
 
-def batch_norms(model: nn.Module, *, across_ranks_only: bool = False) -> list[str]:
-    """The layers that normalise with the statistics of whatever batch they are given."""
-    return [
-        name or type(norm).__name__
-        for name, norm in model.named_modules()
-        if isinstance(norm, BatchNorm)
-        and (norm.training or norm.running_mean is None)
-        and not (across_ranks_only and isinstance(norm, nn.SyncBatchNorm))
-    ]
-
-
 def listed(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-
-def _has_ignored_labels(array: Any) -> bool:
-    if isinstance(array, Tensor):
-        may_be_labels = array.is_cpu and array.dtype in (torch.int64, torch.int32, torch.int16)
-        may_be_labels = may_be_labels and array.layout is torch.strided and not array.is_nested
-    else:
-        may_be_labels = getattr(getattr(array, "dtype", None), "kind", "") == "i"
-    return may_be_labels and bool((array == -100).any())

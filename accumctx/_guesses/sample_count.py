@@ -1,20 +1,41 @@
 """How many samples a batch holds, which is its weight where the loop gives none.
 
 A count is an int, or else a phrase for the error message that says why there is no telling.
+A batch that shows no samples at all is `Uncounted`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sized
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import BatchSampler, DataLoader, default_collate
+from typing_extensions import Self
 
-from .._batches import MAX_DEPTH, SCALARS, arrays_in, children, is_array
+from .._batches import MAX_DEPTH, SCALARS, arrays_in, as_dict, children, is_array, opened
 
 # A reading that is never right. Beside another, it keeps that one from winning unconfirmed.
 _DOUBT = -1
+
+Sizes = dict[str, Any]  # measures of one batch, each under a name that other batches share
+
+
+class Uncounted(int):
+    """The weight of a batch whose samples cannot be told, as in a list of file names.
+
+    It is the same for all such batches, which is right if they are of one size. So the loop goes
+    on, and a guard compares their `sizes`.
+    """
+
+    sizes: Sizes
+
+    def __new__(cls, weight: int, sizes: Sizes | None = None) -> Self:
+        self = super().__new__(cls, weight)
+        self.sizes = sizes or {}
+        return self
 
 
 def stacks_samples(loader: Any) -> bool:
@@ -73,24 +94,94 @@ def count_samples(batch: Any, fetched: int | None = None) -> int | str:
     If wrong: Micro-batches of different sizes are misweighted in silence, as when all fields are
     time-first and `fetched` is unknown. `weight=` replaces this guess.
     """
+    if type(batch) is not dict and type(batch) is not Tensor and isinstance(batch, Mapping):
+        batch = batch if is_array(batch) else as_dict(batch)  # a lazy one is read just once
     size = _common_size(batch)
     if size is not None and (fetched is None or fetched == size):
         return size
     readings = _readings(batch, 0)
     if readings is None or (fetched is None and not arrays_in(batch)):
-        # Nothing in it has a batch dimension, as in `wrap(range(100))` or a list of file names.
-        return 1 if fetched is None else fetched
+        return _count_unseen(batch) if fetched is None else fetched
+    if fetched is None and _lists_columns(batch):
+        rows = _readings(tuple(batch), 0) or set()
+        return rows.pop() if len(rows) == 1 else Uncounted(len(batch), _first_dimensions(batch))
     if fetched is None and len(readings) == 1:
         return readings.pop()
     if fetched is not None and fetched in readings:
         return fetched
-    return _why_uncountable(batch, fetched)
+    return _why_uncountable(batch, fetched, readings)
 
 
-def _why_uncountable(batch: Any, fetched: int | None) -> str:
+def _why_uncountable(batch: Any, fetched: int | None, readings: set[int]) -> str:
     shapes = ", ".join(str(tuple(array.shape)) for array in arrays_in(batch)[:6])
     holds = f"it holds shapes {shapes}" if shapes else "it holds another number of items"
+    if len(counts := sorted(readings - {_DOUBT})) > 1:
+        holds += (
+            f", which may be {' or '.join(map(str, counts))} samples, as a list's items may be "
+            "the samples or the columns"
+        )
     return holds if fetched is None else f"the loader fetched {fetched} samples, but {holds}"
+
+
+def _lists_columns(batch: Any) -> bool:
+    """Whether it is like `[{"image": x}, {"label": y}]`. Samples would have keys in common."""
+    if not (isinstance(batch, list) and all(isinstance(item, Mapping) for item in batch)):
+        return False
+    keys = [key for item in batch for key in item]
+    return len(batch) > 1 and len(keys) == len(set(keys))
+
+
+def _count_unseen(batch: Any) -> int:
+    """Count a batch in which a first look finds no array with a batch dimension.
+
+    Only now are callable objects opened: beside arrays, one is more likely a transform than data.
+    """
+    if isinstance(batch, SCALARS):
+        return 1
+    parts = children(batch) if isinstance(batch, (list, tuple, dict)) else [batch]
+    # torch_geometric joins its samples into one graph, whose tensors have a row for each node.
+    graphs = [part for part in parts if hasattr(type(part), "num_nodes")]
+    counts = {part.num_graphs if hasattr(type(part), "num_graphs") else None for part in graphs}
+    if len(counts) == 1 and isinstance(count := counts.pop(), int):
+        return count
+    plain = opened(batch)
+    if not any(array.shape for array in arrays_in(plain)):
+        return Uncounted(1, _lengths(batch))
+    readings = _readings(plain, 0) or set()
+    if len(readings) == 1 and not graphs:
+        return readings.pop()
+    if graphs and isinstance(batch, list) and len(graphs) == len(batch):  # each is one sample
+        return Uncounted(1, {"graphs": len(batch)})
+    return Uncounted(1, _first_dimensions(plain))
+
+
+def _first_dimensions(batch: Any) -> Sizes:
+    arrays = [array for array in arrays_in(batch) if len(array.shape)]
+    return {f"array {place}": array.shape[0] for place, array in enumerate(arrays)}
+
+
+def _lengths(node: Any, depth: int = 0) -> Sizes:
+    """The lengths that may be the number of samples, in a batch that holds no array."""
+    if isinstance(node, SCALARS) or is_array(node) or depth >= MAX_DEPTH:
+        return {}
+    if isinstance(node, slice):
+        with suppress(TypeError):  # it has no end, or is not made of integers
+            return {"items": len(range(node.start or 0, node.stop, node.step or 1))}
+        return {}
+    sizes: Sizes = {}
+    if isinstance(node, Sized) and not isinstance(node, Mapping):
+        with suppress(TypeError, NotImplementedError):  # how lazy collections decline
+            sizes["items"] = len(node)
+        if depth == 0 and isinstance(node, list):
+            # `[texts, labels]` is two columns, unless some batch shows that its items are ragged.
+            rows = {len(item) if isinstance(item, (list, tuple)) else None for item in node}
+            if len(rows) == 1 and None not in rows:
+                sizes["rows"] = rows.pop()
+        if depth > 0 or not isinstance(node, tuple):
+            return sizes
+    for place, field in enumerate(children(node)):
+        sizes |= {f"{place} {name}": size for name, size in _lengths(field, depth + 1).items()}
+    return sizes
 
 
 def _common_size(batch: Any) -> int | None:

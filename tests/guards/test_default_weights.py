@@ -1,0 +1,240 @@
+"""A batch is counted rightly, or the loop is told, and no loop that is right gets stopped."""
+
+import collections
+import copy
+import io
+import types
+from collections.abc import Mapping
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from accumctx import AccumulationError, AccumulationWarning, accumulate, check, wrap
+from tests.support.models import normed
+from tests.support.oracle import (
+    TOKENS,
+    assert_same,
+    big_batch,
+    chunked,
+    make_batches,
+    make_data,
+    make_model,
+    sample_loss,
+    train,
+)
+from tests.support.tables import by_name
+
+
+def window_weights(batches, steps=2, weight=None, **options):
+    model, loader, found = nn.Linear(1, 1), wrap(batches, steps), []
+    for _ in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(model.bias.sum(), weight, **options)
+        found += [micro.window_weight] * micro.sync_gradients
+    return found
+
+
+class Callable(types.SimpleNamespace):
+    def __call__(self):
+        raise AssertionError("counting must not call a batch")
+
+
+class Graph(Callable):
+    """Shaped as torch_geometric's Data is."""
+
+    num_nodes = property(lambda self: len(self.x))
+
+
+class Graphs(Graph):
+    """And as its Batch is."""
+
+    num_graphs = property(lambda self: len(self.ptr) - 1)
+
+
+class Slots:
+    __slots__ = ("x",)
+
+    def __init__(self, x):
+        self.x = x
+
+
+class MoreSlots(Slots):
+    __slots__ = ("note",)
+
+
+def rows(n):
+    return torch.zeros(n, 3)
+
+
+def graphs(n):
+    return Graphs(x=rows(9), ptr=torch.arange(n + 1))
+
+
+@by_name(
+    "make",
+    {
+        "callable": lambda n: Callable(x=rows(n), y=rows(n)),
+        "callable in a dict": lambda n: {"data": Callable(x=rows(n)), "epoch": 1},
+        "beside a transform": lambda n: (rows(n), Callable(mean=torch.zeros(3))),
+        "inherited slots": lambda n: MoreSlots(rows(n)),
+        "deque": lambda n: collections.deque([rows(n), torch.zeros(n)]),
+        "graphs": graphs,
+        "two views of graphs": lambda n: [graphs(n), graphs(n)],
+        "a dict for each column": lambda n: [{"x": rows(n)}, {"y": rows(n)}],
+    },
+)
+def test_a_batch_that_holds_tensors_is_counted(make):
+    assert window_weights([make(6), make(1)]) == [7]
+
+
+@by_name(
+    "make",
+    {
+        "indices": lambda n: list(range(n)),
+        "tuple of indices": lambda n: tuple(range(n)),
+        "range": range,
+        "set": lambda n: set(range(n)),
+        "slice": lambda n: slice(10, 10 + n),
+        "strings": lambda n: ["text"] * n,
+        "records": lambda n: [{"text": "a"}] * n,
+        "dict of lists": lambda n: {"text": ["a"] * n, "split": "train"},
+        "UserDict of lists": lambda n: collections.UserDict(input_ids=[[1, 2]] * n),
+        "tuple of columns": lambda n: (["a"] * n, [0] * n),
+        "list of columns": lambda n: [["a"] * n, [0] * n],
+        "object of lists": lambda n: types.SimpleNamespace(texts=["a"] * n),
+        "callable that disagrees": lambda n: Callable(x=rows(n), table=rows(9)),
+        "one graph": lambda n: Graph(x=rows(n)),
+        "list of graphs": lambda n: [Graph(x=rows(9))] * n,
+        "columns that disagree": lambda n: [{"x": rows(n)}, {"table": rows(9)}],
+    },
+)
+def test_uncounted_batches_warn_once_if_their_sizes_differ_in_a_window(make):
+    window_weights([make(n) for n in (4, 4, 3, 3, 1)])
+    uneven = [make(n) for n in (4, 4, 4, 4, 4, 1, 4, 2)]
+    with pytest.warns(AccumulationWarning, match=r"differ in size \(1 and 4\).*weight=n") as caught:
+        window_weights(uneven)
+    assert len(caught) == 1
+    window_weights(uneven, weight=1)
+    window_weights(uneven, reduction="sum")
+    window_weights(uneven, steps=1)
+
+
+@by_name(
+    "batches",
+    {
+        "numbers": [1, 20],
+        "strings": ["a", "a longer one"],
+        "ragged samples": [[[1], [2]], [[1, 2], [3, 4]], [[1], [2, 3, 4]]],
+        "ragged samples in a dict": [{"ids": [[1], [2]]}, {"ids": [[1, 2], [3, 4]]}],
+        "open slices": [slice(None), slice(3, None)],
+    },
+)
+def test_batches_of_one_size_stay_quiet(batches):
+    assert window_weights(batches, len(batches)) == [len(batches)]
+
+
+def test_columns_with_the_same_keys_are_given_both_readings():
+    with pytest.raises(AccumulationError, match="may be 2 or 6 samples.*weight=n"):
+        window_weights([[{"ids": rows(6)}, {"ids": rows(6)}]])
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_npz_file_is_counted_from_its_headers(save):
+    def archive(n):
+        # Reading these values would raise, as np.load refuses pickles.
+        save(file := io.BytesIO(), x=np.zeros((n, 3), dtype=object), rate=0.5)
+        file.seek(0)
+        return np.load(file)
+
+    assert window_weights([archive(6), archive(1)]) == [7]
+
+
+def test_another_lazy_mapping_is_read_once_for_its_count():
+    class Lazy(Mapping):
+        reads = 0
+
+        def __getitem__(self, key):
+            self.reads += 1
+            return np.zeros((3, 2))
+
+        def __iter__(self):
+            return iter(["x"])
+
+        def __len__(self):
+            return 1
+
+    batches = [Lazy() for _ in range(4)]
+    assert window_weights(batches) == [6, 6]
+    assert batches[-1].reads == 1
+
+
+Labelled = collections.namedtuple("Labelled", "labels")
+
+
+@by_name(
+    "make",
+    {
+        "dict": lambda labels: {"labels": labels},
+        "array": lambda labels: {"targets": labels.numpy()},
+        "object": lambda labels: types.SimpleNamespace(labels=labels),
+        "namedtuple": Labelled,
+        "dict in a tuple": lambda labels: (rows(1), {"labels": labels}),
+    },
+)
+def test_labels_of_different_lengths_warn(make):
+    batches = [make(torch.ones(1, n, dtype=torch.long)) for n in (3, 30, 3, 30)]
+    with pytest.warns(AccumulationWarning, match=r"differ in length.*labels\[:, 1:\]") as caught:
+        window_weights(batches)
+    assert len(caught) == 1
+    window_weights(batches, weight=1)
+    window_weights(batches[::2])
+    window_weights(batches, steps=1)
+
+
+def test_class_labels_beside_inputs_of_different_lengths_stay_quiet():
+    ones = torch.ones(4, 30, dtype=torch.long)
+    batches = [{"input_ids": ones[:n, : 3 * n], "labels": ones[:n, 0]} for n in (4, 1)]
+    assert window_weights(batches) == [5]
+
+
+BATCHES = make_batches(4)
+COMPILERS = {
+    "script": torch.jit.script,
+    "trace": lambda model: torch.jit.trace(model, BATCHES[0][0], check_trace=False),
+}
+tracing = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+
+
+@tracing
+@pytest.mark.parametrize("tracked", [True, False])
+@by_name("compiled", COMPILERS)
+def test_compiled_batch_norm_is_warned_of_and_named_by_check(compiled, tracked):
+    norm = nn.BatchNorm1d(TOKENS, track_running_stats=tracked).double()
+    model = compiled(nn.Sequential(norm, make_model()))
+    assert check(model, sample_loss, make_data(8), 2).causes == ["batch_norm"]
+    assert all(layer.training for layer in model.modules())
+    with pytest.warns(AccumulationWarning, match=r"BatchNorm in training mode \(0\)"):
+        train(wrap(BATCHES, 2), model=model)
+
+
+@tracing
+def test_compiled_layers_that_ignore_the_batch_stay_quiet():
+    wanted = big_batch(chunked(BATCHES, 2), model=normed().eval())
+    for model in (torch.jit.script(normed()).eval(), COMPILERS["trace"](normed().eval()).train()):
+        assert_same(train(wrap(BATCHES, 2), model=model), wanted)
+    model = nn.Sequential(nn.InstanceNorm1d(TOKENS), make_model())
+    wanted = big_batch(chunked(BATCHES, 2), model=model)
+    assert_same(train(wrap(BATCHES, 2), model=torch.jit.script(model)), wanted)
+
+
+@tracing
+@by_name("compiled", COMPILERS)
+def test_weight_zero_leaves_compiled_statistics_alone(compiled):
+    model, loader = compiled(normed()), wrap(BATCHES)
+    before = copy.deepcopy(model.state_dict())
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch), weight=0)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
