@@ -31,7 +31,7 @@ def source_for(loader: Any) -> Source:
         return StatefulSource(loader)
     if loaders.is_map_style(loader) and loader.in_order:
         return MapSource(loader)
-    if loaders.is_sequence(loader):
+    if loaders.is_sequence(loader) and loaders.working_length(loader) is not None:
         return SequenceSource(loader)
     return Source(loader)
 
@@ -40,7 +40,8 @@ def _check_window_ends_survive(found: loaders.FoundSampler) -> None:
     if found.batched_again:
         raise ValueError(
             "The WindowSampler is being batched again, so its window ends would be lost. Pass "
-            "it as DataLoader(dataset, batch_sampler=sampler), not as sampler=."
+            "it as DataLoader(dataset, batch_sampler=sampler), not as sampler=. It shares its "
+            "batches out among the ranks itself, so keep its loader out of accelerator.prepare()."
         )
     if not getattr(found.holder, "in_order", True):
         raise ValueError(

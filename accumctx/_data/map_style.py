@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import itertools
-from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -28,12 +26,13 @@ class MapSource(Source):
     Its state is what the pass's order was drawn from. Checkpoints hold these keys:
 
     - "generators": the loader's and its samplers' own.
+    - "passes": only of a loader that counts them to set its samplers' epoch.
     - "live_workers": whether the pass reused persistent workers, and so drew no seed for them.
     - "torch", "python", "numpy": the global generators.
     - "epochs": the samplers'.
     - "checksum": of the indices read so far, where a `Tap` saw them.
 
-    Between passes it has only the first two, as the rest are then the loop's to set.
+    Between passes it has only the first three, as the rest are then the loop's to set.
     """
 
     kind = "map-style DataLoader"
@@ -52,6 +51,12 @@ class MapSource(Source):
     @override
     def prepare(self, position: Position | None, epoch: int) -> None:
         self._generators_at_resume = None
+        if position is not None and loaders.keeps_one_iterator(self.loader):
+            warn(
+                "This loader reads all its passes from one iterator, so its order could not be "
+                "repeated, and a resumed pass may repeat some samples and miss others. Use a "
+                "plain DataLoader with persistent_workers=True, which keeps its workers too."
+            )
         # Now rather than when the pass starts, as the loop may yet seed them for that pass:
         #     train.load_state_dict(state)
         #     generator.manual_seed(train.state.epoch)
@@ -102,11 +107,16 @@ class MapSource(Source):
     def _read_untapped(self, state: SourceState, position: Position | None) -> Reader:
         """Loop over the loader as it is, so that batches can be skipped only by loading them."""
         taken = self._own_batches_before(position)
+        if position is not None and state["live_workers"] != has_live_workers(self.loader):
+            # New workers draw a seed before the order is drawn, so match the saved run's.
+            with _randomness.forked():
+                set_live_workers(self.loader, state["live_workers"])
+            order.restore_randomness(self.loader, state)
         reader = Reader(iter(self.loader), lambda note: state, taken)
         if position is not None and position.begun:
             if position.index:
                 # No further than that: the next batch must draw from the loop's randomness.
-                deque(itertools.islice(reader.iterator, position.index), maxlen=0)
+                reader.pass_over(position.index)
             else:
                 reader.read_first()  # an `__iter__` that is a generator draws its order only now
         return reader
@@ -154,7 +164,15 @@ def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
 
 def has_live_workers(loader: DataLoader[Any]) -> bool:
     """Whether the next pass reuses persistent workers, and so draws no seed for them."""
+    loader = loaders.innermost(loader)
     return bool(loader.persistent_workers and loader._iterator is not None)
+
+
+def set_live_workers(loader: DataLoader[Any], live: bool) -> None:
+    """Start the persistent workers now, or let go of them."""
+    loader = loaders.innermost(loader)
+    if loader.persistent_workers:
+        loader._iterator = DataLoader.__iter__(loader) if live else None
 
 
 def iterate_with(

@@ -12,8 +12,20 @@ from .position import SourceState
 
 
 def generator_states(loader: Any) -> SourceState:
-    """The states of the generators that the loader and its samplers were given."""
-    return {"generators": [generator.get_state() for generator in loaders.generators(loader)]}
+    """The states of the loader's and its samplers' own generators, and its count of passes."""
+    states = [generator.get_state() for generator in loaders.generators(loader)]
+    return {"generators": states, **pass_count(loader)}
+
+
+def pass_count(loader: Any) -> SourceState:
+    """Under "passes", the epoch that the loader itself will give its samplers, if it does so."""
+    counter = loaders.pass_counter(loader)
+    return {} if counter is None else {"passes": getattr(loader, counter)}
+
+
+def restore_pass_count(loader: Any, state: SourceState) -> None:
+    if "passes" in state and (counter := loaders.pass_counter(loader)) is not None:
+        setattr(loader, counter, state["passes"])
 
 
 def restore_randomness(loader: Any, state: SourceState) -> None:
@@ -21,6 +33,7 @@ def restore_randomness(loader: Any, state: SourceState) -> None:
     saved_states = state.get("generators", ())
     for generator, saved in zip(loaders.generators(loader), saved_states, strict=False):
         generator.set_state(saved.cpu())  # torch.load(map_location=) may have moved it
+    restore_pass_count(loader, state)
     _randomness.set_state(state)
 
 

@@ -94,8 +94,14 @@ class Reader:
 
     def read_first(self) -> bool:
         """Read a batch now, which makes a lazy loader draw its order. Says if there was one."""
-        self._ahead = next(self.iterator, END)
+        if self._ahead is _UNREAD:
+            self._ahead = next(self.iterator, END)
         return self._ahead is not END
+
+    def pass_over(self, count: int) -> None:
+        """Read batches that were counted as taken. islice would call `iter()`, which may rewind."""
+        for _ in range(count):
+            next(self.iterator, None)
 
     def keep_start_state(self) -> None:
         """Take the snapshot for the pass's start now, because `read_first` is about to move it."""

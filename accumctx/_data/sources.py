@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from .. import _randomness
+from .._errors import warn
 from .._guesses import loaders
 from .._guesses.sample_count import count_samples, count_stacked, cuts_equal_batches, stacks_samples
 from . import order
@@ -28,6 +30,10 @@ class Source:
     def __init__(self, loader: Any) -> None:
         self.loader = loader
         self._stacks_samples = stacks_samples(loader)
+        # Asked once, as `count` runs on every batch.
+        self._fetches_in_order = (
+            isinstance(loader, DataLoader) and loaders.is_map_style(loader) and loader.in_order
+        )
         self._open_readers: set[Reader] = set()
         self._left_over: list[Any] = []  # read ahead by a pass that was left; see `close`
 
@@ -118,10 +124,9 @@ class Source:
 
     def _samples_fetched(self, reader: Reader) -> int | None:
         """How many samples went into the batch last taken, if that is known."""
-        loader = self.loader
-        if not (loaders.is_map_style(loader) and loader.in_order):
+        if not self._fetches_in_order:
             return None
-        batch_sampler = loader.batch_sampler
+        batch_sampler = self.loader.batch_sampler
         if batch_sampler is None:  # DataLoader(dataset, batch_size=None): an item is a whole batch
             return None
         if not cuts_equal_batches(batch_sampler):
@@ -140,10 +145,23 @@ class SequenceSource(Source):
     resumable = True
 
     @override
+    def prepare(self, position: Position | None, epoch: int) -> None:
+        if position is not None and position.index and not loaders.loops_by_index(self.loader):
+            warn(
+                f"{type(self.loader).__name__} has an __iter__ of its own. If that shuffles, its "
+                "order could not be repeated, and the rest of this pass will repeat some samples "
+                "and miss others. Shuffle with DataLoader(batches, batch_size=None, shuffle=True)."
+            )
+
+    @override
     def _open(self, position: Position | None) -> Reader:
         length = len(self.loader)
         start = 0 if position is None else min(position.index, length)
-        return Reader(map(self.loader.__getitem__, range(start, length)), taken=start)
+        if loaders.loops_by_index(self.loader):
+            return Reader(map(self.loader.__getitem__, range(start, length)), taken=start)
+        reader = Reader(iter(self.loader), taken=start)
+        reader.pass_over(start)
+        return reader
 
     @override
     def count(self, batch: Any, reader: Reader) -> int | str:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from .. import _randomness
+from .._errors import warn
 from .._guesses import loaders
 from .._world import world
 from . import order
@@ -22,7 +23,8 @@ class StatefulSource(Source):
     """A loader with a `state_dict` and a `load_state_dict` of its own.
 
     Checkpoints hold its state under "state", and its samplers' epochs, which that state may leave
-    out, under "epochs".
+    out, under "epochs". A loader that counts its passes to set those epochs adds "passes". Where its
+    `state_dict` failed, a position has no state.
     """
 
     kind = "loader with its own state"
@@ -31,6 +33,7 @@ class StatefulSource(Source):
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self._filler = END
+        self._has_warned = False
 
     @override
     def serves_every_rank(self) -> bool:
@@ -41,6 +44,12 @@ class StatefulSource(Source):
         # Each pass loads it again, as an evaluation may come first. This reports a fault early.
         if position is not None and position.source_state is not None:
             self._load_state(position.source_state)
+        elif position is not None and position.index:
+            warn(
+                "The loader's own state_dict() had failed when this state was saved. The pass "
+                "starts afresh and skips as many batches as it had read, so if the order differs "
+                "it will repeat some samples and miss others. Mend that state_dict()."
+            )
 
     @override
     def between_passes(self, reader: Reader) -> SourceState | None:
@@ -53,7 +62,10 @@ class StatefulSource(Source):
     @override
     def _open(self, position: Position | None) -> Reader:
         if position is None or position.source_state is None:
-            return self._read(taken=0)
+            length, index = self.length(), 0 if position is None else position.index
+            reader = self._read(taken=min(index, length or index))
+            reader.pass_over(reader.taken)
+            return reader
         state = position.source_state
         if not position.begun:
             return self._resume(position, state)
@@ -69,20 +81,31 @@ class StatefulSource(Source):
                 self._filler = super().any_batch()
 
     def _load_state(self, state: SourceState) -> None:
-        self.loader.load_state_dict(copy.deepcopy(state["state"]))  # it may keep and change it
+        own = copy.deepcopy(state["state"])  # it may keep and change it
+        self.loader.load_state_dict(own)
+        order.restore_pass_count(self.loader, state)
+        refresh_cached_state(self.loader, own)
 
     def _resume(self, position: Position, state: SourceState) -> Reader:
-        length = self.length()
+        length, loader = self.length(), self.loader
+        finished = position.exhausted
+        if position.index and not finished and loaders.is_state_of_finished_pass(state["state"]):
+            finished = True
+            if "passes" in state:  # it would have counted this one on being asked for more
+                state = {**state, "passes": state["passes"] + 1}
         with _randomness.forked():
             self._load_state(state)
-            if position.exhausted or not position.begun:
-                self.loader.state_dict()  # torchdata loads lazily, and draws a seed when it does
-        if position.exhausted:
+            if finished or not position.begun:
+                # torchdata loads lazily, and draws a seed when it does.
+                loaders.innermost(loader).state_dict()
+        if finished:
             return Reader(iter(()), lambda note: state, taken=length or 0)
 
         # In mid-pass, the saved run had already drawn the seed that `iter()` draws.
         with _randomness.forked() if position.begun else nullcontext():
             reader = self._read(taken=min(position.index, length or position.index))
+            if position.index and loaders.stood_in_for(loader) is not None:
+                reader.read_first()  # a stand-in calls that `iter()` only now
         if not position.begun:
             reader.keep_start_state()
         if reader.read_first():  # a lazy sampler starts only now, while it is at the saved epoch
@@ -102,12 +125,32 @@ class StatefulSource(Source):
         loader = self.loader
         iterator = iter(loader)
 
-        def snapshot(note: None) -> SourceState:
+        def snapshot(note: None) -> SourceState | None:
             point_state_at(loader, iterator)
-            state = copy.deepcopy(loader.state_dict())  # it may alias a dataset's own
-            return {"state": state, "epochs": loaders.sampler_epochs(loader)}
+            try:
+                state = copy.deepcopy(loader.state_dict())  # it may alias a dataset's own
+            except Exception as error:  # a plain loop never asks, so it must not stop this one
+                self._warn_of_failure(error)
+                return None
+            epochs = loaders.sampler_epochs(loader)
+            return {"state": state, "epochs": epochs, **order.pass_count(loader)}
 
         return Reader(iterator, snapshot, taken)
+
+    def _warn_of_failure(self, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"The loader's own state_dict() could not be taken ({error!r}). Training is not "
+                "affected, but a resume from this pass may repeat some samples and miss others. "
+                "Mend that state_dict() if you resume from checkpoints."
+            )
+
+
+def refresh_cached_state(loader: object, state: Any) -> None:
+    """Accelerate's `state_dict` returns a field that a load leaves as it was."""
+    if "dl_state_dict" in getattr(loader, "__dict__", ()):
+        vars(loader)["dl_state_dict"] = copy.deepcopy(state)
 
 
 def point_state_at(loader: object, iterator: Any) -> None:
@@ -115,5 +158,7 @@ def point_state_at(loader: object, iterator: Any) -> None:
 
     It describes the newest one, which after an evaluation in mid-pass is the evaluation's.
     """
-    if isinstance(loader, DataLoader) and type(loader._iterator) is type(iterator):
+    if isinstance(loader, DataLoader) and type(getattr(loader, "_iterator", None)) is type(
+        iterator
+    ):
         loader._iterator = iterator

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
+
+from .._guesses.loaders import working_length
 
 
 class TapNote(NamedTuple):
@@ -35,7 +36,9 @@ class Tap:
         self._skip = skip
         self._before_iter = before_iter
         self._indices: Iterator[Any] = iter(())
-        self._rest: Iterator[Any] | None = None  # the indices after the skipped ones
+        self._drawn: list[Any] = []  # by `start`, and yet to be handed on
+        self._started = False
+        self._ended = False  # the sampler ran out within `start`
 
     def __iter__(self) -> Iterator[Any]:
         # As eager as the sampler itself, so that random numbers are drawn in the same order.
@@ -45,21 +48,28 @@ class Tap:
         return self
 
     def __next__(self) -> Any:
-        indices = next(self.start())
+        if not self._started:
+            self.start()
+        if self._ended:
+            raise StopIteration
+        indices = self._drawn.pop() if self._drawn else next(self._indices)
         self._checksum = _extend(self._checksum, indices)
-        samples = len(indices) if isinstance(indices, Sized) else None
-        self.notes.append(TapNote(samples, self._checksum))
+        self.notes.append(TapNote(working_length(indices), self._checksum))
         return indices
 
-    def start(self) -> Iterator[Any]:
+    def start(self) -> None:
         """Skip now, and make the sampler draw its order even if nothing is to be skipped."""
-        if self._rest is None:
-            for indices in itertools.islice(self._indices, self._skip):
-                self.skipped_checksum = _extend(self.skipped_checksum, indices)
-            self._checksum = self.skipped_checksum
-            first = list(itertools.islice(self._indices, 1))
-            self._rest = itertools.chain(first, self._indices)
-        return self._rest
+        if self._started:
+            return
+        self._started = True
+        # Only `next`: a sampler that is its own iterator would take `iter()` for a new pass.
+        try:
+            for _ in range(self._skip):
+                self.skipped_checksum = _extend(self.skipped_checksum, next(self._indices))
+            self._drawn.append(next(self._indices))
+        except StopIteration:
+            self._ended = True
+        self._checksum = self.skipped_checksum
 
     def forget_callback(self) -> None:
         """Break a cycle that would keep workers alive: loader, iterator, tap, callback, loader."""

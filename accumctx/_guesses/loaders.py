@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -22,44 +22,97 @@ _BUILT_IN_SAMPLERS = (
 )
 _RANK_FREE_SAMPLERS = ("SequentialSampler", "DistributedSampler")
 _MAX_NESTED_SAMPLERS = 4  # the limit also ends reference cycles
+_PASS_COUNTERS = ("iteration", "_num_iter_calls")  # Accelerate's and Fabric's
 
 
 # The kind of loader
 
 
+def stood_in_for(loader: Any) -> DataLoader[Any] | None:
+    """Question: Is this loader a stand-in that hands on some DataLoader's batches, and whose?
+
+    Evidence: It holds a DataLoader, and either claims that one's class as its own, as Accelerate's
+    prepared loaders do, or has a copy of its fields, as Fabric's have. Merely holding one is not
+    enough, as such a wrapper may filter or regroup the batches.
+
+    If wrong: A stand-in that is missed is read as a stream. A wrong yes trusts its length.
+    """
+    if issubclass(type(loader), DataLoader):
+        return None
+    fields = getattr(loader, "__dict__", {})
+    for held in fields.values():
+        if isinstance(held, DataLoader):
+            copied = {"dataset", "sampler", "batch_sampler", "_dataset_kind"} <= fields.keys()
+            if copied or loader.__class__ is held.__class__:
+                return held
+    return None
+
+
+def innermost(loader: Any) -> Any:
+    """The loader itself or, through any stand-ins, the DataLoader that does the loading."""
+    held = stood_in_for(loader)
+    return loader if held is None else innermost(held)
+
+
 def is_map_style(loader: Any) -> bool:
     """Question: Are this loader's batches the ones that its samplers name?
 
-    Evidence: It is a DataLoader, and its dataset is not an IterableDataset.
+    Evidence: It is a DataLoader or a stand-in for one, and its dataset is no IterableDataset.
 
     If wrong: A subclass that yields another number of batches than its length raises an error at
     the end of its first pass.
     """
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    loader = innermost(loader)
+    if not (isinstance(loader, DataLoader) and hasattr(loader, "in_order")):
+        return False  # a subclass need not have called DataLoader.__init__
+    return not isinstance(loader.dataset, IterableDataset)
 
 
 def is_sequence(loader: Any) -> bool:
-    """Question: Does a loop over this loader yield `loader[0]`, `loader[1]`, and so on?
+    """Question: Is this loader a fixed number of ready-made batches?
 
     Evidence: It is a Sequence, a tensor or an array, or it has a length and no `__iter__`, as a
     dataset of ready-made batches has.
 
-    If wrong: A list subclass with its own `__iter__` is read by index, so any shuffling there is
-    lost. A wrong no reads the loader as a stream.
+    If wrong: A wrong yes trusts its length. A wrong no reads the loader as a stream.
     """
     if isinstance(loader, (Sequence, Tensor)) or hasattr(loader, "__array_interface__"):
         return True
     return isinstance(loader, Sized) and not isinstance(loader, (Iterable, Mapping))
 
 
+def loops_by_index(sequence: Any) -> bool:
+    """Question: Does a loop over this sequence yield `sequence[0]`, `sequence[1]`, and so on?
+
+    Evidence: It has no `__iter__`, or has it from Python, torch or NumPy.
+
+    If wrong: Only a no can be wrong. A resume then reads the batches that it skips, and warns.
+    """
+    owner = next((kind for kind in type(sequence).__mro__ if "__iter__" in vars(kind)), list)
+    return owner.__module__.partition(".")[0] in ("builtins", "collections", "numpy", "torch")
+
+
 def has_own_state(loader: Any) -> bool:
     """Question: Can this loader save and restore its place by itself?
 
-    Evidence: It has `state_dict` and `load_state_dict`.
+    Evidence: It has `state_dict` and `load_state_dict`, and so has the DataLoader that it stands
+    in for: Accelerate's loaders always have both, but only pass the calls on. A trial call would
+    not do, since it makes a StatefulDataLoader draw its order.
 
     If wrong: Where that state leaves the place out, a resumed pass repeats samples.
     """
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    names = "state_dict", "load_state_dict"
+    return all(hasattr(each, name) for each in (loader, innermost(loader)) for name in names)
+
+
+def is_state_of_finished_pass(state: Any) -> bool:
+    """Question: Will a loader that is given this state of its own start the next pass?
+
+    Evidence: torchdata's mark. Accelerate reads ahead, and so sets it on the last batch already.
+
+    If wrong: A resume from a pass's last batch takes the next pass for the rest of that one.
+    """
+    return isinstance(state, dict) and state.get("_iterator_finished") is True
 
 
 def trusted_length(loader: Any) -> int | None:
@@ -71,9 +124,14 @@ def trusted_length(loader: Any) -> int | None:
     If wrong: A wrong length raises an error at the end of the pass. A needless None costs
     reading one batch ahead, and rules out `tail="drop"` and `total_steps`.
     """
+    return working_length(loader) if is_map_style(loader) or is_sequence(loader) else None
+
+
+def working_length(thing: Any) -> int | None:
+    """`len(thing)`, or None. Samplers and datasets refuse it with errors of every kind."""
     try:
-        return len(loader) if is_map_style(loader) or is_sequence(loader) else None
-    except (TypeError, NotImplementedError):  # a sampler without a length
+        return len(thing)
+    except Exception:
         return None
 
 
@@ -101,25 +159,64 @@ def follows_its_sampler(loader: Any) -> bool:
     return type(loader).__iter__ is DataLoader.__iter__
 
 
+def keeps_one_iterator(loader: Any) -> bool:
+    """Question: Does this DataLoader cut its passes from one endless, shuffled iterator?
+
+    Evidence: It has an `__iter__` of its own and holds an iterator, as timm's and YOLO's loaders
+    do to keep their workers, and its innermost sampler is no SequentialSampler.
+
+    If wrong: A wrong yes warns needlessly at a resume. After a wrong no, a resumed pass repeats
+    some samples and misses others in silence.
+    """
+    if follows_its_sampler(loader) or isinstance(samplers(loader)[-1], data.SequentialSampler):
+        return False
+    fields = vars(innermost(loader)).items()
+    return any(
+        isinstance(value, Iterator)
+        for name, value in fields
+        if name not in ("_iterator", "sampler", "batch_sampler", "dataset")
+    )
+
+
 # What decides its order
 
 
 def samplers(loader: Any) -> list[Any]:
     """Question: Which objects decide this loader's order? They are listed outermost first.
 
-    Evidence: Its `batch_sampler` or else its `sampler`, then each one's `sampler` in turn.
+    Evidence: Its `batch_sampler` or else its `sampler`, then each one's `sampler` in turn. Behind
+    a stand-in, a sampler that shares batches out among ranks keeps the next as `batch_sampler`.
 
     If wrong: One that is kept under another name gets no `set_epoch`, and its generator and
     epoch are not saved, so a resume may draw another order.
     """
+    found = _sampler_chain(loader)
+    if found and stood_in_for(loader) is not None:
+        found += _sampler_chain(found[-1])
+    return found
+
+
+def _sampler_chain(owner: Any) -> list[Any]:
     found: list[Any] = []
-    sampler = getattr(loader, "batch_sampler", None)
+    sampler = getattr(owner, "batch_sampler", None)
     if sampler is None:
-        sampler = getattr(loader, "sampler", None)
+        sampler = getattr(owner, "sampler", None)
     while sampler is not None and len(found) < _MAX_NESTED_SAMPLERS:
         found.append(sampler)
         sampler = getattr(sampler, "sampler", None)
     return found
+
+
+def pass_counter(loader: Any) -> str | None:
+    """Question: In which attribute does this loader count its passes, to set its samplers' epoch?
+
+    Evidence: It is a stand-in, and has an integer under a name that such loaders are known to use.
+
+    If wrong: After a resume it counts from 0 again, and so repeats the first epochs' orders.
+    """
+    if stood_in_for(loader) is None:
+        return None
+    return next((name for name in _PASS_COUNTERS if type(vars(loader).get(name)) is int), None)
 
 
 def samplers_are_built_in(loader: Any) -> bool:
@@ -181,10 +278,10 @@ def order_settings(loader: Any) -> dict[str, Any]:
     If wrong: A change to anything else, such as the dataset's contents, is not refused by
     `load_state_dict`, and the resumed pass may repeat or lose samples.
     """
-    dataset, chain = loader.dataset, samplers(loader)
+    dataset, chain = loader.dataset, _sampler_chain(loader)
     seeds = [getattr(sampler, "seed", None) for sampler in chain]
     return {
-        "dataset size": len(dataset) if isinstance(dataset, Sized) else None,
+        "dataset size": working_length(dataset),
         "batch_size": loader.batch_size,
         "sampler": type(chain[-1]).__name__,
         "sampler seed": [seed for seed in seeds if type(seed) is int],
@@ -201,7 +298,7 @@ def order_is_rank_free(loader: Any) -> bool:
     If wrong: A wrong yes gives every rank the saving rank's randomness, so they repeat or lose
     samples. A wrong no refuses a state that would have worked.
     """
-    if hasattr(loader, "state_dict"):
+    if has_own_state(loader):
         return False
     return type(samplers(loader)[-1]).__name__ in _RANK_FREE_SAMPLERS
 
