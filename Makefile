@@ -33,7 +33,7 @@ picture: .venv-examples/ready
 clean:
 	rm -rf .venv-*
 
-.venv-demo/ready: PACKAGES = -e . numpy
+.venv-demo/ready: PACKAGES = -e . charset-normalizer numpy
 .venv-test/ready: PACKAGES = -e ".[test]"
 .venv-bench/ready: PACKAGES = -e ".[bench]"
 .venv-examples/ready: PACKAGES = -e ".[examples]" pytest

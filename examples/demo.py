@@ -1,4 +1,4 @@
-"""python examples/demo.py [--text FILE]
+"""python examples/demo.py [--text FILE [--encoding NAME]]
 
 Trains a small byte-level language model on paragraphs of Python's own help text: as the plain big
 batch, at two splits through accumctx, and with the usual `loss / steps` loop. Then it prints how
@@ -6,12 +6,10 @@ far each run ends from the big batch. It works in float64, so that rounding hide
 """
 
 import argparse
-import codecs
 import pydoc_data.topics
 import re
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -21,39 +19,43 @@ from torch.utils.data import DataLoader
 
 from accumctx import WindowSampler, accumulate, wrap
 
-WINDOW = 64  # paragraphs in each update
-MAX_BYTES = 384
+WINDOW = 64  # samples in each update
+MAX_BYTES = 384  # in a sample
 IGNORED = -100
 
 
-def read_text(path):
+def read_text(path, encoding=None):
+    import charset_normalizer  # only --text needs it
+
     try:
-        raw = Path(path).read_bytes()
+        match = charset_normalizer.from_path(path, cp_isolation=encoding and [encoding]).best()
     except OSError as error:
         sys.exit(f"Cannot read {path}: {error.strerror}. Give --text a text file.")
-    # UTF-32's mark begins with UTF-16's, so it goes first.
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif raw.count(0) > len(raw) / 8:
-        encoding = "utf-16-le" if raw[1::2].count(0) > raw[::2].count(0) else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError:
-        print(f"{path} is not Unicode; reading it as Windows-1252.", file=sys.stderr)
-        return raw.decode("cp1252", errors="replace")
+    if match is None:
+        sys.exit(f"{path} is not text in {encoding or 'any encoding'}. Give --text a text file.")
+    # Similar code pages, such as cp1252 and cp1257, cannot always be told apart.
+    print(
+        f"Reading {path} as {match.encoding}. If that is wrong, pass --encoding.", file=sys.stderr
+    )
+    return str(match)
 
 
 def paragraphs(text):
-    """Each as a tensor of bytes after a start mark. Text with few blank lines is cut by line."""
+    """Text with few blank lines has a paragraph on each line."""
     text = "\n".join(line.rstrip() for line in text.splitlines())
     parts = re.split(r"\n{2,}", text.strip())
     if len(parts) < WINDOW:
         parts = text.splitlines()
-    return [torch.tensor([0, *part.strip().encode()[:MAX_BYTES]]) for part in parts if part.strip()]
+    return [part.strip() for part in parts]
+
+
+def samples_of(text):
+    """Each is a start mark and the UTF-8 bytes of a paragraph, or of a piece of a long one."""
+    return [
+        torch.tensor([0, *paragraph[start : start + MAX_BYTES]])
+        for paragraph in map(str.encode, paragraphs(text))
+        for start in range(0, len(paragraph), MAX_BYTES)
+    ]
 
 
 def collate(samples):
@@ -131,11 +133,14 @@ def by_hand(data, batch_size):
     return model, curve
 
 
-def load(path, updates):
-    text = read_text(path) if path else "\n\n".join(pydoc_data.topics.topics.values())
-    samples = paragraphs(text)
-    if len(samples) < 3:
-        sys.exit(f"{path} has {len(samples)} lines of text. Give --text a file with 3 or more.")
+def load(path, updates, encoding=None):
+    help_text = "\n\n".join(pydoc_data.topics.topics.values())
+    samples = samples_of(read_text(path, encoding) if path else help_text)
+    if len(samples) < 2:
+        sys.exit(
+            f"{path} has too little text to train on some and hold some out. "
+            f"Give --text a file with two lines or more, or with over {MAX_BYTES} bytes."
+        )
     held_out = samples[::20]
     del samples[::20]
     return samples[: updates * WINDOW], held_out[:WINDOW]
@@ -155,13 +160,14 @@ def all_runs(data, held_out):
 
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--text", metavar="FILE", help="train on this file, in any encoding")
+    parser.add_argument("--text", metavar="FILE", help="train on this file")
+    parser.add_argument("--encoding", help="the file's, such as cp1252 (guessed by default)")
     parser.add_argument("--updates", type=int, default=30, help="at most this many (default 30)")
     args = parser.parse_args()
     if args.updates < 1:
         parser.error(f"--updates must be 1 or more, got {args.updates}")
-    data, held_out = load(args.text, args.updates)
-    print(f"{len(data)} paragraphs, {sum(len(sample) - 1 for sample in data)} bytes")
+    data, held_out = load(args.text, args.updates, args.encoding)
+    print(f"{len(data)} samples, {sum(len(sample) - 1 for sample in data)} bytes")
 
     rows = []
     for name, run in all_runs(data, held_out).items():

@@ -28,28 +28,66 @@ def test_demo(run):
     assert output.count("held-out loss, in mid-window") == 2
 
 
-TEXT = "Déjà vu, € 3.\nSecond line. \n\nAnother paragraph.\n\n\nThe end\n"
+FRENCH = [
+    "Le café était déjà fermé quand nous sommes arrivés près de la gare.",
+    "Après une journée très chargée, les élèves préfèrent rentrer à la maison.",
+    "Où est la bibliothèque? Elle se trouve derrière le théâtre, à côté du marché.",
+]
+RUSSIAN = [
+    "Вечером мы долго гуляли по городу и говорили про новые книги.",
+    "Утром пошёл дождь, поэтому дети остались дома и читали сказки.",
+    "Библиотека находится за театром, недалеко от старого рынка.",
+]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
+def demo_samples(file, encoding=None):
+    data, held_out = runpy.run_path(str(EXAMPLES / "demo.py"))["load"](file, 1, encoding)
+    return [bytes(sample[1:].tolist()) for sample in held_out + data]
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    ("encoding", "lines"),
+    [*((name, FRENCH + RUSSIAN) for name in UNICODE), ("cp1251", RUSSIAN)],
 )
-def test_demo_reads_any_text_file(tmp_path, encoding, line_end):
-    (file := tmp_path / "text").write_bytes(TEXT.replace("\n", line_end).encode(encoding))
-    data, held_out = runpy.run_path(str(EXAMPLES / "demo.py"))["load"](file, 1)
-    lines = [bytes(sample[1:].tolist()).decode() for sample in held_out + data]
-    assert lines == ["Déjà vu, € 3.", "Second line.", "Another paragraph.", "The end"]
+def test_demo_reads_common_encodings(tmp_path, encoding, lines, line_end):
+    text = "".join(f"{line} {line_end * (1 + i)}" for i, line in enumerate(lines))
+    (file := tmp_path / "text").write_bytes(text.encode(encoding))
+    assert [sample.decode() for sample in demo_samples(file)] == lines
 
 
-def test_demo_on_a_tiny_empty_or_missing_file(run, tmp_path):
+def test_demo_names_its_guess_and_can_be_told_the_encoding(run, tmp_path, capsys):
+    (file := tmp_path / "text").write_bytes("\n".join(RUSSIAN).encode("cp1251"))
+    demo_samples(file)
+    assert "as cp1251. If that is wrong, pass --encoding" in capsys.readouterr().err
+    # So little French fits several code pages.
+    file.write_bytes("\n".join(FRENCH).encode("cp1252"))
+    assert [sample.decode() for sample in demo_samples(file, "windows-1252")] == FRENCH
+    with pytest.raises(SystemExit, match="is not text in utf-8"):
+        run("demo.py", "--text", file, "--encoding", "utf-8")
+
+
+def test_demo_cuts_one_long_line_into_samples(run, tmp_path):
+    (file := tmp_path / "text").write_bytes(line := " ".join(RUSSIAN * 6).encode())
+    samples = demo_samples(file)
+    assert b"".join(samples) == line
+    assert [len(sample) for sample in samples] == [384] * 5 + [len(line) - 5 * 384]
+    assert "5 samples" in run("demo.py", "--text", file)
+
+
+def test_demo_on_a_missing_binary_empty_or_tiny_file(run, tmp_path):
     with pytest.raises(SystemExit, match="No such file.*Give --text a text file"):
         run("demo.py", "--text", file := tmp_path / "text")
-    file.write_text(" \n")
-    with pytest.raises(SystemExit, match="has 0 lines of text"):
+    file.write_bytes((ROOT / "docs/curves.png").read_bytes())
+    with pytest.raises(SystemExit, match="is not text.*Give --text a text file"):
         run("demo.py", "--text", file)
-    file.write_text(TEXT)
-    assert "3 paragraphs" in run("demo.py", "--text", file)
+    for text in ("", " \n", "One short line.\n"):
+        file.write_text(text)
+        with pytest.raises(SystemExit, match="too little text.*two lines or more"):
+            run("demo.py", "--text", file)
+    file.write_text("One line.\nAnd another.\n")
+    assert "1 samples" in run("demo.py", "--text", file)
 
 
 def test_ranks():
