@@ -220,7 +220,6 @@ class MicroBatch:
             amount = 0.0
         elif weight is not None:
             amount = as_weight(weight)
-            self._pass.note_weight_given(amount)
         elif self._weight is not None:
             amount = self._weight
         else:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeVar, overload
 
 from torch.optim import Optimizer
 
 from . import _checkpoint, _gate
-from ._core.passes import TRAINING
+from ._core.iterator import BatchIterator
+from ._core.passes import Pass
 from ._core.rules import CountRule, PlanRule, Steps, Tail, WindowRule
 from ._core.run import Run
 from ._data import PlannedSource, Source, source_for
@@ -51,7 +53,10 @@ def wrap(
 
 
 class AccumulationLoader(Generic[Batch]):
-    """What `wrap` returns. Batches come out untouched and in order."""
+    """What `wrap` returns. Batches come out untouched and in order.
+
+    The wrapped loader's public attributes can be read and set through it.
+    """
 
     def __init__(
         self,
@@ -87,20 +92,10 @@ class AccumulationLoader(Generic[Batch]):
         return source, self._count_rule
 
     def __iter__(self) -> Iterator[Batch]:
-        run = self._run
-        pass_ = run.open_pass(self._source, self._rule)
-        try:
-            for turn in pass_.turns():
-                if not pass_.windows_cut:
-                    run.guards.first_batch_read(pass_, turn)
-                if pass_.phase is not TRAINING:
-                    run.note_visit(pass_)
-                yield pass_.feed.batch
-                if turn.slot.closing and pass_.phase is TRAINING:
-                    run.leave_closing_batch(pass_, turn)
-            run.end_pass(pass_)
-        finally:
-            run.close_pass(pass_)
+        return BatchIterator(self._run, self._open_pass)
+
+    def _open_pass(self) -> Pass:
+        return self._run.open_pass(self._source, self._rule)
 
     @property
     def state(self) -> GradientState:
@@ -155,6 +150,20 @@ class AccumulationLoader(Generic[Batch]):
     def batch_size(self) -> Any:
         """The wrapped loader's."""
         return self.loader.batch_size
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._source.loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if not is_own and hasattr(self, name):  # so it is the loader's
+            # If that cannot be set it goes on the wrapper, as `train.count = 0` does over a list.
+            with suppress(AttributeError):
+                setattr(self.loader, name, value)
+                return
+        super().__setattr__(name, value)
 
     def set_epoch(self, epoch: int) -> None:
         """Call `set_epoch` on the loader or, if it has none, on its samplers and its dataset."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-from .._data import END, Position, Source, SourceState
+from .._data import END, Failure, Position, Source, SourceState
 from .._distributed.peers import PassExtent
 from .._distributed.ranks import Occasion, Ranks
 from .._errors import AccumulationError
@@ -24,6 +25,8 @@ class Feed:
         self._first_shared_place = 0
         self._has_peers = world()[1] > 1
         self._window_end: tuple[SourceState | None, bool] | None = None
+        self._postpones_snapshots = False
+        self._snapshot_is_due = False
         self._spare = END  # a batch to make filler from
         # These two keep a loader's workers alive, so `close` lets go of them.
         self.source: Any = source
@@ -55,9 +58,13 @@ class Feed:
         """Run the loader to its end, as a plain loop would. Returns the next pass's start."""
         reader = self._reader
         while reader.length is not None and reader.taken <= reader.length:
-            if reader.take() is END:
+            batch = reader.take()
+            if batch is END:
                 break
+            if type(batch) is Failure:  # even of a batch that tail="drop" leaves out
+                raise batch.release()
         self._check_length()
+        self.source.note_finished(reader)
         return Position(self.source.between_passes(reader), begun=False)
 
     def close(self) -> None:
@@ -79,10 +86,10 @@ class Feed:
             if self.length is None and place >= self._known_length:
                 return False
         elif self._has_peers and self._spare is END and not self.source.plans_filler:
-            self._spare = _copied(batch)
+            self._spare = END if type(batch) is Failure else _copied(batch)
         self.is_filler = batch is END
         self.batch = self._filler() if self.is_filler else batch
-        self._window_end = None
+        self._window_end, self._snapshot_is_due = None, False
         return True
 
     def take_again(self) -> None:
@@ -99,6 +106,12 @@ class Feed:
     def _check_length(self) -> None:
         reader = self._reader
         if reader.length is not None and reader.taken != reader.length:
+            if reader.has_failed:
+                raise AccumulationError(
+                    f"After an error the loader did not go on to yield its {reader.length} "
+                    "batches, so the last window ends in the wrong place. Catch the error in the "
+                    "dataset's __getitem__, or start a new loop over the loader."
+                )
             got = "more" if reader.taken > reader.length else reader.taken
             raise AccumulationError(
                 f"len(loader) is {reader.length}, but it yielded {got} batches, so the last window "
@@ -110,9 +123,19 @@ class Feed:
     def note(self) -> Any:
         return self._reader.note
 
-    def count_samples(self) -> int | str:
-        """The samples in the batch last taken, or why they cannot be counted."""
-        count: int | str = self.source.count(self.batch, self._reader)
+    def count_samples(self, *, needed: bool = False) -> int | str | None:
+        """The samples in the batch last taken, or why they cannot be counted.
+
+        Until it is `needed`, None for a read-only mapping. The loop cannot change such a batch,
+        and it may load its values each time that it is asked, as np.load()'s does.
+        """
+        batch = self.batch
+        if not needed and isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
+            return None
+        try:
+            count: int | str = self.source.count(batch, self._reader)
+        except Exception as error:  # a loop that gives its own weights must not be stopped
+            return f"looking into it raised {error!r}"
         return count
 
     # The end of the pass
@@ -127,6 +150,8 @@ class Feed:
 
     def has_more(self) -> bool:
         """Whether this rank has a further batch. A stream is read ahead to find out."""
+        if self._snapshot_is_due:
+            self._take_snapshot()
         return bool(self._reader.has_more(self.batch))
 
     def stream_ends(self, place: int, *, read_ahead: bool) -> bool | None:
@@ -142,8 +167,24 @@ class Feed:
     # Checkpoints
 
     def mark_window_end(self) -> None:
-        if self._window_end is None:
-            self._window_end = self._reader.snapshot(), self._reader.exhausted
+        if self._postpones_snapshots:
+            self._snapshot_is_due = self._window_end is None
+        elif self._window_end is None:
+            self._take_snapshot()
+
+    def postpone_snapshots(self) -> None:
+        """The pass looks like an evaluation, which needs no copies of a loader's own state."""
+        self._postpones_snapshots = True
+
+    def resume_snapshots(self) -> None:
+        """The pass is being trained on after all."""
+        self._postpones_snapshots = False
+        if self._snapshot_is_due:
+            self._take_snapshot()
+
+    def _take_snapshot(self) -> None:
+        self._window_end = self._reader.snapshot(), self._reader.exhausted
+        self._snapshot_is_due = False
 
     def position_after(self, place: int) -> Position:
         """The point that follows the batch last taken, which closes a window."""

@@ -46,7 +46,6 @@ class Pass:
         self.windows_before = progress.global_step
         self.windows_cut = 0
         self._progress = progress
-        self._counts_samples = True  # False while the loop gives its own weights
 
     # Reading
 
@@ -62,11 +61,13 @@ class Pass:
         previous, global_step = Slot.before(position.index, self.start.micro_step), self._windows()
         while (slot := rule.next_slot(feed, previous, global_step)) is not None:
             # Counted now, as the loop may pop from the batch or reshape it before its backward.
-            turn = self.turn = Turn(slot, feed.count_samples() if self._counts_samples else None)
+            turn = self.turn = Turn(slot, feed.count_samples())
             yield turn
             previous = turn.slot  # meeting the other ranks may have revised it
             if previous.closing:
                 self.windows_cut += 1
+                if self.phase is READING:
+                    feed.postpone_snapshots()
                 global_step = self._windows()
         self.next_pass_position = feed.finish()
 
@@ -80,7 +81,7 @@ class Pass:
                 feed.take_again()
                 micro_step = max(0, self.start.micro_step + place)
                 slot = Slot.in_mid_window(place, micro_step, steps, feed.is_filler)
-                self.turn = Turn(slot, feed.count_samples() if self._counts_samples else None)
+                self.turn = Turn(slot, feed.count_samples())
                 yield self.turn
                 place += 1
 
@@ -93,14 +94,10 @@ class Pass:
 
     def samples(self, turn: Turn) -> int | str:
         """The current batch's samples, or why they cannot be counted."""
-        self._counts_samples = True
-        samples = self.feed.count_samples() if turn.samples is None else turn.samples
+        samples = self.feed.count_samples(needed=True) if turn.samples is None else turn.samples
+        assert samples is not None
         turn.note_samples(samples)
         return samples
-
-    def note_weight_given(self, weight: float) -> None:
-        """Spare later batches the count. Weight 0 is given by loops that otherwise give none."""
-        self._counts_samples = not weight
 
     def is_last(self) -> bool:
         """Whether the current batch ends the pass. A stream may have to read ahead to say."""
@@ -121,6 +118,7 @@ class Pass:
 
     def begin_training(self) -> None:
         self.phase = TRAINING
+        self.feed.resume_snapshots()
         if self.turn is None or self.turn.slot.place >= 0:  # a replay has yet to open this pass
             self.feed.source.note_training(self.window_start.position)
 

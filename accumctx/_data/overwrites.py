@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -33,22 +34,41 @@ class OverwriteCheck:
     def __init__(self) -> None:
         self._may_reuse_memory = True
 
-    def remember(self, current: Any) -> Remembered:
-        arrays = arrays_in(current)
-        contents = [_contents(array) for array in arrays] if self._may_reuse_memory else None
+    def remember(self, current: Any) -> Remembered | None:
+        """None for a batch that cannot be looked into, which is no reason to stop a loop."""
+        try:
+            arrays = arrays_in(current)
+            contents = [_contents(array) for array in arrays] if self._may_reuse_memory else None
+        except Exception:
+            return None
         return Remembered(arrays, contents)
 
-    def check(self, before: Remembered, current: Any, following: Any) -> None:
-        # A stream that refills one dict replaces the arrays rather than their values.
-        replaced = list(map(id, arrays_in(current))) != list(map(id, before.arrays))
-        if replaced or _values_changed(before):
+    def check(self, before: Remembered | None, current: Any, following: Any) -> None:
+        if before is None:
+            return
+        if _arrays_replaced(before, current) or _values_changed(before):
             raise AccumulationError(
                 "Reading one batch ahead, to find the stream's end, overwrote the current batch: "
                 "the stream reuses its buffers, and training would see the wrong data. Yield "
                 'copies (batch.clone()), or use wrap(..., tail="carry"), which reads nothing ahead.'
             )
-        addresses = set(map(_address, before.arrays))
-        self._may_reuse_memory = any(_address(array) in addresses for array in arrays_in(following))
+        with suppress(Exception):
+            addresses = set(map(_address, before.arrays))
+            self._may_reuse_memory = not addresses.isdisjoint(map(_address, arrays_in(following)))
+
+
+def _arrays_replaced(before: Remembered, current: Any) -> bool:
+    """A stream that refills one dict replaces the arrays rather than their values."""
+    try:
+        now = arrays_in(current)
+    except Exception:  # the stream has closed the file that this batch reads from
+        return True
+    # A lazy batch, as np.load() gives, makes new arrays whenever it is asked.
+    return not _are_same(now, before.arrays) and _are_same(now, arrays_in(current))
+
+
+def _are_same(first: list[Any], second: list[Any]) -> bool:
+    return list(map(id, first)) == list(map(id, second))
 
 
 def _values_changed(before: Remembered) -> bool:

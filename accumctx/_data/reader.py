@@ -23,6 +23,17 @@ END: Any = _NoBatch.END
 _UNREAD: Any = _NoBatch.UNREAD
 
 
+class Failure:
+    """Stands for a batch whose loading raised. It has a place in the pass, as any batch has."""
+
+    def __init__(self, error: Exception) -> None:
+        self._errors = [error]
+
+    def release(self) -> Exception:
+        """Give the error up. Its traceback leads back here, and that cycle would keep workers."""
+        return self._errors.pop()
+
+
 class Reader:
     """One pass over a loader. It counts the batches, and can tell whether another follows.
 
@@ -46,19 +57,19 @@ class Reader:
         self.length: int | None = None  # batches in the pass; None for a stream
         self.note: Any = None  # on the batch last taken
         self.exhausted = False  # the iterator has been seen to end
+        self.has_failed = False  # some batch has been a `Failure`
         self.iterator_reused = False  # a later pass has been handed the same iterator
         self.start_state: SourceState | None = None  # see `keep_start_state`
         self._snapshot = snapshot
         self._notes = notes
         self._pass_token = pass_token(iterator)
-        self._ahead = _UNREAD  # a batch, or END, that has been read but not taken
-        self._failure: Exception | None = None  # from looking ahead, for the next `take` to raise
+        self._ahead = _UNREAD  # a batch, a Failure or END that has been read but not taken
         self._overwrites = OverwriteCheck()
 
     # For the pass
 
     def take(self) -> Any:
-        """The next batch, or END."""
+        """The next batch, a `Failure` in its place, or END."""
         batch = self._ahead
         if batch is _UNREAD:
             batch = self._pull()
@@ -74,7 +85,7 @@ class Reader:
         """Whether a batch follows `current`. Only a stream has to read it to know."""
         if self.length is not None:
             return self.taken < self.length
-        if self._ahead is _UNREAD and self._failure is None and not self.exhausted:
+        if self._ahead is _UNREAD and not self.exhausted:
             self._look_ahead(current)
         return not self.exhausted
 
@@ -95,7 +106,8 @@ class Reader:
     def read_first(self) -> bool:
         """Read a batch now, which makes a lazy loader draw its order. Says if there was one."""
         if self._ahead is _UNREAD:
-            self._ahead = next(self.iterator, END)
+            self._ahead = self._pull()
+            self.exhausted = False  # only a pass that has asked for more has seen the end
         return self._ahead is not END
 
     def pass_over(self, count: int) -> None:
@@ -114,17 +126,12 @@ class Reader:
         """Another pass has been opened on the same loader while this one is still open."""
         self.iterator_reused |= later.iterator is self.iterator
 
-    def untaken(self) -> list[Any]:
-        """The batch that was read ahead, if there is one."""
-        return [] if self._ahead is _UNREAD or self._ahead is END else [self._ahead]
+    def close(self) -> list[Any]:
+        """Give up the batch that was read ahead, if there is one."""
+        ahead, self._ahead = self._ahead, _UNREAD
+        return [] if isinstance(ahead, (_NoBatch, Failure)) else [ahead]
 
     def _pull(self) -> Any:
-        if self._failure is not None:
-            failure, self._failure = self._failure, None
-            try:
-                raise failure
-            finally:
-                del failure  # its traceback holds this frame
         if self.exhausted:
             return END
         token = self._pass_token
@@ -141,7 +148,11 @@ class Reader:
                 "lost or repeated. A DataLoader with persistent_workers=True, like a generator, "
                 "has only one. Give the nested loop a loader of its own."
             )
-        batch = next(self.iterator, END)
+        try:
+            batch = next(self.iterator, END)
+        except Exception as error:  # raised in the batch's turn, after any that come before it
+            self.has_failed = True
+            return Failure(error)
         self.exhausted = batch is END
         return batch
 
@@ -149,8 +160,7 @@ class Reader:
         before = self._overwrites.remember(current)
         try:
             self._ahead = self._pull()
-        except Exception as failure:  # it belongs to the next batch: let this one train first
-            self._failure = failure
+        except AccumulationError:  # the next `take` raises it again: let this batch train first
             return
         self._overwrites.check(before, current, self._ahead)
 

@@ -29,13 +29,15 @@ class Source:
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        self._stacks_samples = stacks_samples(loader)
+        self._stacks_samples = hasattr(loader, "collate_fn") and stacks_samples(loader)
         # Asked once, as `count` runs on every batch.
         self._fetches_in_order = (
             isinstance(loader, DataLoader) and loaders.is_map_style(loader) and loader.in_order
         )
         self._open_readers: set[Reader] = set()
-        self._left_over: list[Any] = []  # read ahead by a pass that was left; see `close`
+        # An iterator that a pass left, and the batch that was read ahead from it; see `close`.
+        self._left_over: tuple[Any, Any] | None = None
+        self._has_yielded = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no open readers: they belong to loops over the original."""
@@ -76,12 +78,33 @@ class Source:
 
     def open(self, position: Position | None) -> Reader:
         """Start a pass, afresh or from `position`."""
+        left_over, self._left_over = self._left_over, None
+        numbers_before = {} if left_over is None else loaders.numbers_in(left_over[0])
         reader = self._open(position)
+        if left_over is not None and self._goes_on_from_last_pass(position):
+            iterator, batch = left_over
+            if reader.iterator is iterator and not loaders.was_rewound(
+                iterator, self.loader, numbers_before
+            ):
+                reader.put_back(batch)
         reader.expect(self.length())
         for earlier in list(self._open_readers):  # one atomic copy, as threads may open others
             earlier.give_way_to(reader)
         self._open_readers.add(reader)
         return reader
+
+    def _goes_on_from_last_pass(self, position: Position | None) -> bool:
+        return position is None or not (self.resumable or position.exhausted)
+
+    def note_finished(self, reader: Reader) -> None:
+        """A loop has read `reader` to its end."""
+        used_up = self._has_yielded and not reader.taken and reader.iterator is self.loader
+        if used_up and len(self._open_readers) == 1:  # a nested pass has an error of its own
+            warn(
+                f"This pass had no batches: a {type(self.loader).__name__} can be read only "
+                "once, and an earlier pass used it up. Give each pass a new one, as in "
+                "`train.loader = zip(a, b)`."
+            )
 
     def note_training(self, position: Position | None) -> None:
         """The pass that is read from `position` is being trained on, so it is no evaluation."""
@@ -93,10 +116,7 @@ class Source:
     def _open(self, position: Position | None) -> Reader:
         if position is not None and position.exhausted:
             return Reader(iter(()), taken=self.length() or 0)
-        reader = Reader(iter(self.loader))
-        if self._left_over:
-            reader.put_back(self._left_over.pop())
-        return reader
+        return Reader(iter(self.loader))
 
     def close(self, reader: Reader) -> None:
         """The loop over `reader` has ended or been left."""
@@ -105,8 +125,10 @@ class Source:
         #     train = wrap((batch for batch in batches), steps=4)
         #     for batch in train: break
         #     for batch in train: ...
-        if reader.iterator is self.loader and not loaders.iter_rewinds(self.loader):
-            self._left_over += reader.untaken()
+        for batch in reader.close():
+            if loaders.outlives_its_pass(reader.iterator, self.loader):
+                self._left_over = reader.iterator, batch
+        self._has_yielded |= reader.taken > 0
 
     def any_batch(self) -> Any:
         """A batch to use as filler, for a rank that resumed with none left; END if it has none."""

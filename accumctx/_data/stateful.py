@@ -23,8 +23,8 @@ class StatefulSource(Source):
     """A loader with a `state_dict` and a `load_state_dict` of its own.
 
     Checkpoints hold its state under "state", and its samplers' epochs, which that state may leave
-    out, under "epochs". A loader that counts its passes to set those epochs adds "passes". Where its
-    `state_dict` failed, a position has no state.
+    out, under "epochs". A loader that counts its passes to set those epochs adds "passes". Where
+    its `state_dict` failed, a position has no state.
     """
 
     kind = "loader with its own state"
@@ -44,6 +44,13 @@ class StatefulSource(Source):
         # Each pass loads it again, as an evaluation may come first. This reports a fault early.
         if position is not None and position.source_state is not None:
             self._load_state(position.source_state)
+            if loaders.state_omits_order(self.loader) and _order_matters(self.loader, position):
+                warn(
+                    "This loader's own state leaves out how its sampler shuffled, so the order "
+                    "could not be repeated, and samples may be repeated or missed. Use a plain "
+                    "DataLoader, which wrap() resumes exactly, or a sampler that is seeded by its "
+                    "epoch, as with Accelerate's use_seedable_sampler=True."
+                )
         elif position is not None and position.index:
             warn(
                 "The loader's own state_dict() had failed when this state was saved. The pass "
@@ -145,6 +152,13 @@ class StatefulSource(Source):
                 "affected, but a resume from this pass may repeat some samples and miss others. "
                 "Mend that state_dict() if you resume from checkpoints."
             )
+
+
+def _order_matters(loader: Any, position: Position) -> bool:
+    """Not where the next order is yet to be drawn, from the loop's own randomness."""
+    if loaders.generators(loader):
+        return True
+    return position.begun and position.index != loaders.trusted_length(loader)
 
 
 def refresh_cached_state(loader: object, state: Any) -> None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+from collections import UserDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from types import CellType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,16 +15,17 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from .._sampler import WindowSampler
 
+_RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _BUILT_IN_SAMPLERS = (
     data.BatchSampler,
     data.DistributedSampler,
-    data.RandomSampler,
     data.SequentialSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
+    *_RANDOM_SAMPLERS,
 )
 _RANK_FREE_SAMPLERS = ("SequentialSampler", "DistributedSampler")
 _MAX_NESTED_SAMPLERS = 4  # the limit also ends reference cycles
+_MAX_HOPS = 6  # from an iterator to the sampler behind it
+_MAX_ZIPPED = 16  # a longer tuple holds data, not iterators
 _PASS_COUNTERS = ("iteration", "_num_iter_calls")  # Accelerate's and Fabric's
 
 
@@ -105,6 +109,21 @@ def has_own_state(loader: Any) -> bool:
     return all(hasattr(each, name) for each in (loader, innermost(loader)) for name in names)
 
 
+def state_omits_order(loader: Any) -> bool:
+    """Question: Does this loader's own state leave out the order that its sampler drew?
+
+    Evidence: The DataLoader has torchdata's `next_iter_state`, and so saves only what its samplers
+    do, but the innermost is one of torch's random ones, which save nothing. Accelerate builds
+    such a loader from `shuffle=True`.
+
+    If wrong: A wrong yes warns needlessly at a resume. After a wrong no, a resumed pass repeats
+    some samples and misses others in silence.
+    """
+    if not (is_map_style(loader) and hasattr(loader, "next_iter_state")):
+        return False
+    return type(samplers(loader)[-1]) in _RANDOM_SAMPLERS
+
+
 def is_state_of_finished_pass(state: Any) -> bool:
     """Question: Will a loader that is given this state of its own start the next pass?
 
@@ -135,17 +154,53 @@ def working_length(thing: Any) -> int | None:
         return None
 
 
-def iter_rewinds(loader: Any) -> bool:
-    """Question: Does `iter()` start this loader afresh, though it is its own iterator?
+def is_one_batch(loader: Any) -> bool:
+    """Question: Was a batch, or a dict of batches, wrapped in place of a loader?
 
-    Evidence: The bytecode of its `__iter__` uses some name. `return self` uses none, whereas
-    `self.index = 0; return self` does. A generator has no such bytecode, and never rewinds.
+    Evidence: It is a dict, and all of its values are tensors.
+
+    If wrong: A loop that does want the keys gets a warning, which `wrap(list(keys))` avoids.
+    """
+    if not isinstance(loader, (dict, UserDict)) or not loader:
+        return False
+    stock_loop = type(loader).__iter__.__qualname__.partition(".")[0].lower().endswith("dict")
+    return stock_loop and all(isinstance(value, Tensor) for value in loader.values())
+
+
+def outlives_its_pass(iterator: Any, loader: Any) -> bool:
+    """Question: May the loader hand this iterator to its next pass too?
+
+    Evidence: It is the loader itself, or one of the loader's attributes.
+
+    If wrong: After a `break`, a wrong no loses the batch that was read ahead, as with a loader
+    whose `__iter__` is a new generator over one lasting stream.
+    """
+    held = (loader, *getattr(loader, "__dict__", {}).values())
+    return any(each is iterator for each in held)
+
+
+def numbers_in(iterator: Any) -> dict[str, int]:
+    """Its integer attributes, for `was_rewound`."""
+    fields = getattr(iterator, "__dict__", {})
+    return {name: value for name, value in fields.items() if type(value) is int}
+
+
+def was_rewound(iterator: Any, loader: Any, numbers_before: dict[str, int]) -> bool:
+    """Question: Did `iter(loader)` start afresh, though it returned the last pass's iterator?
+
+    Evidence: A generator or a built-in iterator cannot. For any other, the bytecode of the
+    loader's `__iter__` uses some name, other than that of a number which just went up by one.
+    So `self.index = 0; return self` rewinds, and `self.passes += 1; return self` does not.
 
     If wrong: After a `break`, a wrong yes loses the batch that was read ahead, and a wrong no
     puts it in front of the next pass as an extra one.
     """
     code = getattr(getattr(type(loader), "__iter__", None), "__code__", None)
-    return bool(code and code.co_names)
+    if code is None or type(iterator).__module__ in ("builtins", "itertools"):
+        return False
+    now = numbers_in(iterator)
+    counters = {name for name, before in numbers_before.items() if now.get(name) == before + 1}
+    return not counters.issuperset(code.co_names)
 
 
 def follows_its_sampler(loader: Any) -> bool:
@@ -332,6 +387,35 @@ def find_window_sampler(loader: Any) -> FoundSampler | None:
             if isinstance(sampler, WindowSampler):
                 return FoundSampler(sampler, holder, batched_again=depth > 0)
     return None
+
+
+def hides_window_sampler(loader: Any) -> bool:
+    """Question: Does this generator, `map`, `zip` or the like read from a WindowSampler?
+
+    Evidence: It is an iterator, and refers through other iterators to such a sampler, or to a
+    DataLoader that has one.
+
+    If wrong: A wrong yes warns needlessly. One that is missed, as when a generator reads it from
+    a global, has its windows cut by `steps` instead of its plan.
+    """
+    nodes = [loader] if isinstance(loader, Iterator) else []
+    for _ in range(_MAX_HOPS):
+        nodes = list({id(each): each for node in nodes for each in _links(node)}.values())
+        if any(issubclass(type(node), WindowSampler) for node in nodes):
+            return True
+    return False
+
+
+def _links(node: Any) -> list[Any]:
+    """What `node` may be reading from. Its type is asked, as a dead proxy refuses `isinstance`."""
+    kind = type(node)
+    if issubclass(kind, DataLoader):
+        return samplers(node)
+    if issubclass(kind, Iterator):
+        return [*gc.get_referents(node), *getattr(node, "__dict__", {}).values()]
+    if kind in (CellType, FrameType) or (kind is tuple and len(node) <= _MAX_ZIPPED):
+        return gc.get_referents(node)
+    return []
 
 
 def is_newly_built(sampler_epoch: int) -> bool:
