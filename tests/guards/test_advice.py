@@ -514,3 +514,11 @@ def test_following_checks_advice_on_sums_gives_the_big_batch():
     assert 'reduction="sum"' in str(check(make_model(), summed, DATA, 2))
     found = run(BATCHES, lambda micro, *both: micro.backward(summed(*both), reduction="sum"))
     assert_same(found, big_batch(WINDOWS, summed))
+
+
+def test_following_checks_advice_on_a_mean_over_nothing_gives_the_big_batch():
+    data = make_data(15)
+    data.tensors[2][2:4] = False
+    assert "weighs 0" in " ".join(str(check(make_model(), token_loss, data, 2)).split())
+    batches = list(DataLoader(data, 2))
+    assert_same(train(wrap(batches, 4), tokens=True), big_batch(chunked(batches, 4), token_loss))

@@ -1,6 +1,7 @@
 """Loops that go wrong on two DDP ranks: each is put right, or raises on both."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -246,3 +247,48 @@ def case_a_detached_loss_raises_even_at_weight_zero():
         for _ in loader:
             with accumulate(model, loader) as micro:
                 micro.backward(torch.tensor(0.0), weight=0)
+
+
+@over("accumulate(ddp, loader)", "loss_a + loss_b", "the DDP wrapper itself", "into the block")
+def case_following_the_advice_on_ddp_gives_the_big_batch(remedy):
+    hands = shards(4, 3)
+
+    def run(mistake):
+        model, loader = DDP(make_model()), wrap(mine(hands), 2)
+        optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
+        given = model.module if mistake == "accumulate(ddp, loader)" else model
+        called = model.module if mistake == "the DDP wrapper itself" else model
+        for batch in loader:
+            early = sample_loss(called, batch) if mistake == "into the block" else None
+            with accumulate(given, loader, scaler=scaler) as micro:
+                loss = sample_loss(called, batch) if early is None else early
+                if mistake == "loss_a + loss_b":
+                    micro.backward(loss / 4, retain_graph=True)
+                    micro.backward(loss * 3 / 4)
+                else:
+                    micro.backward(loss / 4 + loss * 3 / 4)
+                micro.step(optimizer)
+        return model
+
+    with pytest.raises(AccumulationError, match=re.escape(remedy)):
+        run(mistake=remedy)
+    assert_same(run(mistake=None), big_batch(windows_of(hands, 2)))
+
+
+def case_following_the_advice_on_padding_gives_the_big_batch():
+    data = make_data(7)
+    with pytest.warns(AccumulationWarning, match="Use a WindowSampler"):
+        train(wrap(DataLoader(data, 2, sampler=DistributedSampler(data)), 2), 1, DDP(make_model()))
+    loader = wrap(DataLoader(data, batch_sampler=WindowSampler(data, 8, batch_size=2)))
+    assert_same(train(loader, model=DDP(make_model())), big_batch([[data[:]]]))
+
+
+def case_following_the_advice_on_unfreezing_gives_the_big_batch():
+    inner = make_model()
+    inner[0].requires_grad_(False)
+    model = DDP(inner)
+    inner.requires_grad_(True)
+    with pytest.raises(AccumulationError, match="wrap again after unfreezing"):
+        train(wrap(mine(EVEN), 2), model=model)
+    model = DDP(inner)
+    assert_same(train(wrap(mine(EVEN), 2), model=model), big_batch(windows_of(EVEN, 2)))
