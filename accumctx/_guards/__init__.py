@@ -100,7 +100,7 @@ class Guards(Observer):
         window = accumulator.window
         if weight is not None:
             blocks.check_further_backward(accumulator, term.weight, weight)
-        elif self._weights.looks_for_labels or type(turn.samples) is Uncounted:
+        elif self._weights.wants_every_batch or type(turn.samples) is Uncounted:
             self._weights.check(window, turn, term)
         if term.reduction != window.reduction or term.weight_is_given != window.weights_are_given:
             blocks.check_weighing(window, term)

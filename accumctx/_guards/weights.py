@@ -36,22 +36,24 @@ class WeightWatch:
     """Compares the micro-batches of a window that are weighted by default."""
 
     def __init__(self, advice: Advice) -> None:
-        self.looks_for_labels = True  # until the run's first window ends
+        self.wants_every_batch = True  # else just those that are `Uncounted`
+        self._looks_for_labels = True  # until the run's first window ends
         self._advice = advice
         self._contents: weakref.WeakKeyDictionary[Turn, _Contents] = weakref.WeakKeyDictionary()
         self._label_shapes = _Comparison()
         self._batch_sizes = _Comparison()
+        self._uncounted: weakref.WeakKeyDictionary[Window, float] = weakref.WeakKeyDictionary()
 
     def keep_arrays(self, pass_: Pass, turn: Turn) -> None:
         """Now, as the loop may pop its labels from the batch."""
-        if self.looks_for_labels:
+        if self._looks_for_labels:
             batch = pass_.feed.batch
             labels = _named_labels(batch)
             shapes: Sizes = {name: tuple(array.shape[1:]) for name, array in labels.items()}
             self._contents[turn] = _Contents([*arrays_in(batch), *labels.values()], shapes)
 
     def note_window_finished(self) -> None:
-        self.looks_for_labels = False
+        self.wants_every_batch = self._looks_for_labels = False
         self._contents.clear()
 
     def check(self, window: Window, turn: Turn, term: Term) -> None:
@@ -60,15 +62,26 @@ class WeightWatch:
         if by_default and turn in self._contents and not self._advice.has_warned("labels"):
             self._check_labels(window, self._contents[turn])
         if by_default and isinstance(turn.samples, Uncounted):
+            self.wants_every_batch = True
             self._batch_sizes.add(window, turn.samples.sizes)
+            self._uncounted[window] = self._uncounted.get(window, 0) + term.weight
         # Only at the close, as a later batch may show that a length is no count of samples.
-        if turn.slot.closing and (sizes := self._batch_sizes.difference(window)):
-            self._advice.warn_once(
-                "uncounted",
-                f"The batches of this window differ in size ({sizes}), but their samples cannot "
-                "be counted, so all weigh the same and the update depends on the split. Pass what "
-                "the loss was averaged over: micro.backward(loss, weight=n).",
-            )
+        if turn.slot.closing and window in self._uncounted:
+            self._check_sizes(window, window.local_weight + term.weight)
+
+    def _check_sizes(self, window: Window, weight: float) -> None:
+        if sizes := self._batch_sizes.difference(window):
+            seen = f"differ in size ({sizes}), but their samples cannot be counted"
+        elif self._uncounted[window] != weight:
+            seen = "are not all alike, and only some have samples that can be counted"
+        else:
+            return
+        self._advice.warn_once(
+            "uncounted",
+            f"The batches of this window {seen}, so they are weighted wrongly and the update "
+            "depends on the split. Pass what the loss was averaged over: "
+            "micro.backward(loss, weight=n).",
+        )
 
     def _check_labels(self, window: Window, contents: _Contents) -> None:
         self._label_shapes.add(window, contents.label_shapes)

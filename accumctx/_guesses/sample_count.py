@@ -152,7 +152,7 @@ def _count_unseen(batch: Any) -> int:
         return readings.pop()
     if graphs and isinstance(batch, list) and len(graphs) == len(batch):  # each is one sample
         return Uncounted(1, {"graphs": len(batch)})
-    return Uncounted(1, _first_dimensions(plain))
+    return Uncounted(1, _lengths(batch) | _first_dimensions(plain))
 
 
 def _first_dimensions(batch: Any) -> Sizes:

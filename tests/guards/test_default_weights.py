@@ -105,6 +105,7 @@ def test_a_batch_that_holds_tensors_is_counted(make):
         "list of columns": lambda n: [["a"] * n, [0] * n],
         "object of lists": lambda n: types.SimpleNamespace(texts=["a"] * n),
         "callable that disagrees": lambda n: Callable(x=rows(n), table=rows(9)),
+        "beside a transform": lambda n: {"paths": ["a"] * n, "f": Callable(mean=rows(9))},
         "one graph": lambda n: Graph(x=rows(n)),
         "list of graphs": lambda n: [Graph(x=rows(9))] * n,
         "columns that disagree": lambda n: [{"x": rows(n)}, {"table": rows(9)}],
@@ -133,6 +134,12 @@ def test_uncounted_batches_warn_once_if_their_sizes_differ_in_a_window(make):
 )
 def test_batches_of_one_size_stay_quiet(batches):
     assert window_weights(batches, len(batches)) == [len(batches)]
+
+
+@pytest.mark.parametrize("sizes", [(4, 2), (2, 4)])
+def test_a_window_that_is_counted_only_in_part_warns(sizes):
+    with pytest.warns(AccumulationWarning, match="only some have samples"):
+        window_weights([Callable(x=rows(n), table=rows(4)) for n in (4, 4, *sizes)])
 
 
 def test_columns_with_the_same_keys_are_given_both_readings():
