@@ -45,12 +45,14 @@ def as_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _stored_array(archive: Any, name: str) -> Any:
-    """A tensor with no values, in the shape that the array's header gives."""
+    """A tensor with no values, of the array's shape, and of integers if the array is."""
     npy = sys.modules["numpy"].lib.format
     if f"{name}.npy" in archive.zip.NameToInfo:
         with archive.zip.open(f"{name}.npy") as file:
             if npy.read_magic(file) == (1, 0):  # later versions are for unusual record types
-                return torch.empty(npy.read_array_header_1_0(file)[0], device="meta")
+                shape, _, dtype = npy.read_array_header_1_0(file)
+                kind = torch.int64 if dtype.kind == "i" else torch.float32
+                return torch.empty(shape, dtype=kind, device="meta")
     return archive[name]
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._batches import arrays_in
+from .._batches import arrays_in, as_dict
 from .._core.passes import Pass
 from .._core.progress import Turn
 from .._core.window import Term, Window
@@ -50,7 +50,7 @@ class WeightWatch:
             batch = pass_.feed.batch
             labels = _named_labels(batch)
             shapes: Sizes = {name: tuple(array.shape[1:]) for name, array in labels.items()}
-            self._contents[turn] = _Contents([*arrays_in(batch), *labels.values()], shapes)
+            self._contents[turn] = _Contents(_arrays_with_values(batch), shapes)
 
     def note_window_finished(self) -> None:
         self.wants_every_batch = self._looks_for_labels = False
@@ -114,6 +114,15 @@ class _Comparison:
             if len(values) > 1:
                 return f"{min(values)} and {max(values)}"
         return None
+
+
+def _arrays_with_values(batch: Any) -> list[Any]:
+    """The batch's arrays. Of those that an .npz file gives as shapes, only integers are read."""
+    if not isinstance(batch, Mapping):
+        return arrays_in(batch)
+    fields = as_dict(batch)
+    unread = [name for name, each in fields.items() if isinstance(each, Tensor) and each.is_meta]
+    return arrays_in(fields) + [batch[name] for name in unread if _holds_integers(fields[name])]
 
 
 def _named_labels(batch: Any) -> dict[str, Any]:

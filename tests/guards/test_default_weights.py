@@ -158,6 +158,13 @@ def test_an_npz_file_is_counted_from_its_headers(save):
     assert window_weights([archive(6), archive(1)]) == [7]
 
 
+def test_ignored_labels_in_an_npz_file_warn():
+    np.savez(file := io.BytesIO(), y=np.array([[1, -100]]))
+    file.seek(0)
+    with pytest.warns(AccumulationWarning, match="labels of -100"):
+        window_weights([np.load(file)])
+
+
 def test_another_lazy_mapping_is_read_once_for_its_count():
     class Lazy(Mapping):
         reads = 0
