@@ -62,6 +62,8 @@ def load(run: Run, source: Source, rule: WindowRule, state: Any) -> None:
     )
     if isinstance(source, PlannedSource) or place["source"]["kind of loader"] == PlannedSource.kind:
         _check_same(place["source"], source.identity())
+    elif point.is_in_mid_pass() and source.was_read_as_stream(place["source"]):
+        point = _for_a_plain_stream(point)
     elif point.is_in_mid_pass():
         _check_same_split(run, source, rule, place)
     elif place["source"] != source.identity():

@@ -72,6 +72,8 @@ class MapSource(Source):
     @override
     def _open(self, position: Position | None) -> Reader:
         loader = self.loader
+        if position is not None and position.exhausted and position.source_state is None:
+            return super()._open(position)  # see `was_read_as_stream`
         if position is None or position.source_state is None:
             return self._read(self._present_state(has_live_workers(loader)), None)
         saved = position.source_state

@@ -15,8 +15,9 @@ from .. import _randomness
 from .._errors import AccumulationError
 from .._guesses import loaders
 from .._sampler import Planned, WindowSampler
+from . import order
 from .position import Position, SourceState
-from .reader import END, Reader
+from .reader import Failure, Reader
 from .sources import Source
 
 
@@ -119,17 +120,19 @@ class PlannedSource(Source):
         # `iter()` draws a seed for the workers. The run that is being resumed drew it before it
         # was saved, so drawing it again would shift the loop's randomness.
         seed_was_drawn = begun or saved.get("live_workers", False)
+        order.restore_pass_count(self.loader, {"passes": start["epoch"]})  # it calls set_epoch
         with self._lending, sampler._following(plan()):
             with _randomness.forked() if seed_was_drawn else nullcontext():
                 iterator = iter(self.loader)
-            first = next(iterator, END)  # without workers the sampler starts only now
-        if first is not END and not notes:  # as with a StatefulDataLoader that the loop has loaded
+            reader = Reader(iterator, snapshot, 0 if position is None else position.index, notes)
+            has_batches = reader.read_first()  # without workers the sampler starts only now
+        if has_batches and not notes:  # as with a StatefulDataLoader that the loop has loaded
+            if type(first := reader.take()) is Failure:
+                raise first.release()
             raise AccumulationError(
                 "The loader did not start its WindowSampler anew, so window ends are unknown. "
                 "Leave saving and resuming to the wrapped loader's state_dict()."
             )
-        reader = Reader(iterator, snapshot, 0 if position is None else position.index, notes)
-        reader.put_back(first)
         return reader
 
     @override

@@ -56,6 +56,11 @@ class Source:
             identity |= loaders.order_settings(self.loader)
         return identity
 
+    def was_read_as_stream(self, saved_identity: dict[str, Any]) -> bool:
+        """Whether the state is from 0.1.0, to which a stand-in such as Fabric's was a stream."""
+        is_stand_in = loaders.stood_in_for(self.loader) is not None
+        return is_stand_in and saved_identity["kind of loader"] == Source.kind != self.kind
+
     def serves_every_rank(self) -> bool:
         """Whether any rank may resume from a position that another rank saved in mid-pass."""
         return True  # it holds nothing but counts

@@ -172,7 +172,6 @@ def point_state_at(loader: object, iterator: Any) -> None:
 
     It describes the newest one, which after an evaluation in mid-pass is the evaluation's.
     """
-    if isinstance(loader, DataLoader) and type(getattr(loader, "_iterator", None)) is type(
-        iterator
-    ):
+    newest = getattr(loader, "_iterator", None)
+    if isinstance(loader, DataLoader) and type(newest) is type(iterator):
         loader._iterator = iterator

@@ -356,3 +356,23 @@ def test_counting_loads_no_lazy_batch_and_never_raises():
     batches = [IDS, Lazy(), Refusing()]
     assert len(list(wrap(batches))) == 3
     assert batches[1].loads == 0
+
+
+def first_sample(items):
+    return [field[:1] for field in items[0]]
+
+
+@pytest.mark.parametrize("bad", [0, 1])
+def test_a_window_sampler_goes_on_after_a_batch_that_fails_to_load(bad):
+    data, sampler = Corrupt(bad), WindowSampler(6, 3, batch_size=1, shuffle=False)
+    loader = wrap(DataLoader(data, batch_sampler=sampler, collate_fn=first_sample))
+    model, batches = make_model(), iter(loader)
+    optimizer = sgd(model)
+    for number in range(6):
+        if number == bad:
+            with pytest.raises(OSError, match="corrupt"):
+                next(batches)
+        else:
+            train_on(model, loader, next(batches), optimizer)
+    windows = [[first_sample([data[n]]) for n in ids] for ids in ([1 - bad, 2], [3, 4, 5])]
+    assert_same(model, big_batch(windows))

@@ -1,11 +1,14 @@
 """Loaders that hand on a DataLoader's batches train and resume as that DataLoader does."""
 
+import itertools
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 from accumctx import AccumulationWarning, wrap
-from tests.support.loaders import DATA, LOADERS, PERSISTENT, Subclassed, stateful
+from tests.support.loaders import DATA, LOADERS, PERSISTENT, Subclassed, Unsized, stateful
 from tests.support.oracle import assert_same, big_batch, chunked, make_model, sgd, train, train_on
 from tests.support.resuming import Job
 from tests.support.tables import by_name
@@ -136,3 +139,30 @@ def test_a_resume_warns_if_the_loaders_own_state_leaves_out_its_order():
         make().load_state_dict(loader.state_dict())
     list(batches)
     make().load_state_dict(loader.state_dict())
+
+
+def test_it_resumes_over_a_window_sampler(monkeypatch):
+    class SetsEpoch(ClaimsClass):
+        def __iter__(self):
+            self.batch_sampler.set_epoch(self.iteration)
+            yield from self.inner
+            self.iteration += 1
+
+    monkeypatch.setitem(LOADERS, "planned here", lambda: SetsEpoch(LOADERS["planned"]()))
+    job, saves = Job("planned here"), []
+    wanted, _ = job.run(saves=saves)
+    for _, checkpoint in saves[::7]:
+        assert_same(job.run(checkpoint)[0], wanted)
+
+
+@pytest.mark.parametrize("batches_read", [3, 7])
+def test_a_state_from_when_it_was_read_as_a_stream_loads(batches_read):
+    model, old = make_model(), wrap(Unsized(by_epoch()), 3)
+    for batch in itertools.islice(old, batches_read):
+        train_on(model, old, batch, sgd(model))
+    loader = wrap(CopiesFields(by_epoch()), 3)
+    in_mid_pass = batches_read < 7
+    with pytest.warns(AccumulationWarning, match="afresh") if in_mid_pass else nullcontext():
+        loader.load_state_dict(old.state_dict())
+    assert loader.state.global_step == old.state.global_step
+    assert len(list(iter(loader))) == (7 if in_mid_pass else 0)
