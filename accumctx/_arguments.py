@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
 from collections.abc import Iterable
@@ -10,7 +11,6 @@ from typing import Any, SupportsFloat
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ._batches import is_array
@@ -97,13 +97,35 @@ def as_list(value: Any) -> list[Any]:
     return list({id(item): item for item in items}.values())
 
 
+def is_optimizer(thing: Any) -> bool:
+    """Some wrappers, such as schedulefree's, act as an Optimizer without being one."""
+    return all(hasattr(thing, name) for name in ("param_groups", "step", "zero_grad"))
+
+
+def is_scheduler(thing: Any) -> bool:
+    return hasattr(thing, "step") and not is_optimizer(thing)
+
+
+def _required_arguments(method: Any) -> list[str]:
+    parameters = inspect.signature(method).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return [p.name for p in named if p.default is p.empty and p.name != "self"]
+
+
 def check_update(update: Update) -> None:
     optimizers, schedulers, max_grad_norm, _ = update
     for optimizer in optimizers or as_list([None]):
-        if not isinstance(optimizer, Optimizer):
+        if not is_optimizer(optimizer):
             raise TypeError(f"optimizer must be an Optimizer or several, got {optimizer!r}.")
+        if "closure" in _required_arguments(optimizer.step):
+            raise TypeError(
+                f"{type(optimizer).__name__}.step() needs a closure that computes the whole "
+                "window's loss again, which batches that have gone by cannot give. Use steps=1, "
+                "and in the block call optimizer.step(closure) yourself, with "
+                "optimizer.zero_grad() and micro.backward(loss) in the closure."
+            )
     for scheduler in schedulers:
-        if isinstance(scheduler, Optimizer) or not hasattr(scheduler, "step"):
+        if not is_scheduler(scheduler):
             raise TypeError(
                 f"scheduler must be a scheduler or several, got {type(scheduler).__name__}. "
                 "Several optimizers go in a list."
@@ -112,6 +134,12 @@ def check_update(update: Update) -> None:
             raise TypeError(
                 "scheduler is a ReduceLROnPlateau, which needs a metric. Leave it out, and call "
                 "scheduler.step(metric) after each evaluation."
+            )
+        if required := _required_arguments(scheduler.step):
+            raise TypeError(
+                f"{type(scheduler).__name__}.step() needs the argument {required[0]!r}, which "
+                "micro.step cannot know. Leave the scheduler out, and move it yourself `if "
+                "micro.updated:`; for timm's, with scheduler.step_update(train.state.global_step)."
             )
     if max_grad_norm is not None:
         if isinstance(max_grad_norm, bool) or not isinstance(max_grad_norm, numbers.Real):

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ._arguments import as_list, check_update
+from ._arguments import as_list, check_update, is_scheduler
 from ._core import step
-from ._core.optimizers import Update, params_by_id, params_of, step_scheduler
+from ._core.optimizers import Update, params_by_id, params_of
 from ._core.run import Run
 from ._errors import AccumulationError
 from ._guesses.stepping import are_placeholders, is_dummy_step
@@ -127,9 +127,12 @@ class GatedOptimizer(_Gate, Optimizer):
             step.windows_to_step(run, None, params_by_id([inner]))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Never wipes a window that has not been stepped."""
+        """Never wipes a window that is yet to be stepped, but discards one left by `break`."""
         accumulators = self._run.accumulators.values()
         for each in accumulators:
+            if each.is_gathering() and self._run.was_left_by_break(each):
+                if each.is_trained_by(self._inner):
+                    each.window.drop()
             ready = each.closed_on_current_batch() and id(self._inner) not in each.window.stepped_by
             if each.is_gathering() or ready:
                 if len(accumulators) == 1 or each.is_trained_by(self._inner):
@@ -151,7 +154,7 @@ class GatedScheduler(_Gate, LRScheduler):
         """Moves only if the weights have moved since the last call."""
         optimizers = self._run.optimizers
         if optimizers.scheduler_due[self._place]:
-            step_scheduler(self._inner, *args, **kwargs)
+            step.step_scheduler(self._run, self._inner, *args, **kwargs)
             optimizers.note_scheduler_moved(self._place)
 
     def get_lr(self) -> Any:
@@ -197,7 +200,7 @@ def as_update(
     plain_schedulers = [_ungated(run, item) for item in schedulers]
     check_update(Update(optimizers, plain_schedulers, max_grad_norm, skip_nonfinite))
     for item in optimizers:
-        run.watch_optimizer(item)
+        run.optimizers.add(item)
     # A gated scheduler stays gated, so that a call of the loop's own does not move it twice.
     return Update(optimizers, schedulers, max_grad_norm, skip_nonfinite)
 
@@ -209,6 +212,6 @@ def gate(
     gated = GatedOptimizer(run, update)
     if scheduler is None:
         return gated
-    if isinstance(scheduler, Optimizer) or not hasattr(scheduler, "step"):
+    if not is_scheduler(scheduler):
         raise TypeError(f"scheduler must be one scheduler, got {type(scheduler).__name__}.")
     return gated, GatedScheduler(run, _ungated(run, scheduler), update.optimizers[0])

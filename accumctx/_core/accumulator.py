@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from .. import _torch
 from .._guesses.outsiders import Outsiders
 from .._guesses.ownership import Ownership
-from .._guesses.stepping import HandSteps
+from .._guesses.stepping import Steps
 from .model import Model
 from .optimizers import Update, params_of
 from .passes import OVERTAKEN, Pass
@@ -27,7 +27,7 @@ class Accumulator:
         self.serial = serial  # which of the loader's models this is; the same on every rank
         self.window = Window(model, options)
         self.ownership = Ownership(self)
-        self.hand_steps = HandSteps(model)
+        self.steps = Steps(model)
         self.stepped_by_us = False  # by micro.step or a gated optimizer, rather than by hand
         self.step_arguments: Any = None  # the latest of micro.step
         self.update: Update | None = None  # and what they came to
@@ -42,6 +42,7 @@ class Accumulator:
         self._window_began_at = 0  # by the run's count
         self._missed_end_after: Turn | None = None
         self._outsiders = Outsiders()
+        self._has_looked_outside = False
         self._seeds = _torch.Seeds()
 
     # Blocks
@@ -49,7 +50,7 @@ class Accumulator:
     def prepare_window(self) -> None:
         """Let go of the last window, and find the parameters for the next."""
         self.ownership.release()
-        self.hand_steps.start_window()
+        self.steps.start_window()
         self.model.refresh()
 
     def start_window(self, options: Options, global_step: int) -> None:
@@ -63,8 +64,6 @@ class Accumulator:
         self.window, self._window_began_at = Window(self.model, options), global_step
 
     def enter_block(self, pass_: Pass, turn: Turn) -> None:
-        if not self.stepped_by_us and self.thorough and self.window.phase in GATHERING:
-            self.hand_steps.follow_writes()  # now, as a forward may write to weights too
         self.pass_, self.turn, self.in_block = pass_, turn, True
         turn.note_entered()
 
@@ -84,21 +83,27 @@ class Accumulator:
             for param in self.model.holders():  # the loop's own `zero_grad` may have left zeros
                 if param.grad is not None:
                     param.grad = None
-        if self.stepped_by_us or not (self.thorough or not window.weight):
-            return
         # In a window of one batch on one rank, any gradient is on the right scale by itself.
-        if window.begun or not turn.slot.closing or self.model.replicas.ranks is not None:
+        if not window.begun and turn.slot.closing and self.model.replicas.ranks is None:
+            return
+        if self.stepped_by_us:  # we see its optimizers, but the loop may have another
+            worth_a_look = not window.begun and (self.thorough or not self._has_looked_outside)
+        else:
+            worth_a_look = self.thorough or not window.weight
+        if worth_a_look:
             self._adopt_outsiders(term, models)
 
     def _adopt_outsiders(self, term: Term, models: Collection[Accumulator]) -> None:
         """Find trained tensors that the model leaves out, where no optimizer will show them."""
-        model = self.model
+        model, self._has_looked_outside = self.model, True
         leaves = term.inputs or _torch.leaves_of(term.loss)
         outside = {id(leaf): leaf for leaf in leaves if id(leaf) not in model.held}
         if not outside:
             return
         taken = {id(param) for other in models for param in other.model.holders()}
         free = [leaf for key, leaf in outside.items() if key not in taken]
+        if term.is_first:
+            self._outsiders.start_batch()
         on_ranks = model.replicas.ranks is not None
         for leaf in self._outsiders.trained(free, parameters_only=on_ranks):
             if isinstance(leaf, nn.Parameter):  # a plain tensor has this window's first part
@@ -130,7 +135,7 @@ class Accumulator:
             ownership.note_backward()
         if not self.stepped_by_us:
             every_parameter = closing or self.thorough
-            self.hand_steps.note_backward(ownership.sample, every_parameter=every_parameter)
+            self.steps.note_backward(ownership.sample, every_parameter=every_parameter)
 
     def claim_closed_window(self) -> None:
         # A wrapper may have moved the gradients since the sample was chosen.
@@ -150,28 +155,29 @@ class Accumulator:
     # Steps
 
     def note_stepped_by_us(self) -> None:
-        self.stepped_by_us = True
+        if not self.stepped_by_us:
+            self.stepped_by_us = True
+            self.steps.watch([])
 
     def remember_step(self, arguments: tuple[Any, ...], update: Update) -> None:
         """Keep checked arguments of `micro.step`, which a loop repeats on every batch."""
         # Lists are copied, as the loop may add an optimizer to its own.
         self.step_arguments = tuple(list(v) if isinstance(v, list) else v for v in arguments)
-        self.update, self.stepped_by_us = update, True
+        self.update = update
+        self.note_stepped_by_us()
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
         return any(id(param) in self.model.held for param in params_of([optimizer]))
 
     def has_stepped(self) -> bool:
         """Whether an optimizer, ours or the loop's own, has stepped since the closing backward."""
-        if self.window.stepped_by or self.stepped_by_us:
-            return bool(self.window.stepped_by)
-        return self.hand_steps.has_stepped()
+        return bool(self.window.stepped_by) or self.steps.has_stepped()
 
     def expects_step(self) -> bool:
         """Whether the loop is known to step on windows such as this closed one."""
         if not self.window.has_gradient():
             return False
-        return self.stepped_by_us or (self.hand_steps.seen_before and bool(self.model.grads()))
+        return self.stepped_by_us or (self.steps.seen_before and bool(self.model.grads()))
 
     # Where it stands
 
@@ -191,6 +197,11 @@ class Accumulator:
         if self.turn is None or not self.is_in_running_pass():
             return True
         return max(self._window_began_at + 1, self.turn.finished_window) < global_step
+
+    def is_given_up(self) -> bool:
+        """Whether it was left in mid-window, and another model has trained since."""
+        has_missed_an_end = self._missed_end_after is self.turn and self.is_gathering()
+        return has_missed_an_end and not self.is_in_running_pass()
 
     def is_wiped(self) -> bool:
         """Whether the loop has left its pass, and then thrown the open window away."""

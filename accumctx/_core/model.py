@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,7 +25,8 @@ class Model:
         self.roots = [part for part in parts if isinstance(part, nn.Module)]
         self.held: dict[int, Tensor] = {}  # the parameters of `parts`, by id
         self.adopted: dict[int, Tensor] = {}  # trained by the loss, but not among those
-        self.params: list[Tensor] = []  # both
+        self.lasting: set[int] = set()  # adopted parameters that have outlived a window
+        self.params: list[Tensor] = []  # held or adopted
         self.norms: list[Any] = []  # the layers that may keep running statistics
         self.replicas = Replicas()
         self._loose = {id(part): part for part in parts if isinstance(part, Tensor)}
@@ -48,7 +50,16 @@ class Model:
             self.norms = [module for module in modules if may_keep_statistics(module)]
             tables = [m for m in modules if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
             self._renormed_embeddings = [table for table in tables if table.max_norm is not None]
+        if self.adopted:
+            self._keep_only_living_outsiders()
         self._list_params()
+
+    def _keep_only_living_outsiders(self) -> None:
+        """A loop may make an `nn.Parameter` for each batch, as an adversarial one does."""
+        living = weakref.WeakValueDictionary(self.adopted)
+        self.adopted, self.params = {}, []
+        self.adopted = dict(living)
+        self.lasting = {key for key, tensor in living.items() if isinstance(tensor, nn.Parameter)}
 
     def _list_params(self) -> None:
         self.params = list((self.held | self.adopted if self.adopted else self.held).values())

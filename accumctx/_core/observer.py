@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -73,8 +73,21 @@ class Observer:
     def before_unscale(self, ready: list[Accumulator], outsiders: list[Tensor]) -> None:
         """An optimizer holds these closed windows, and these parameters that belong to none."""
 
-    def before_step(self, accumulator: Accumulator) -> None:
+    def before_step(self, accumulator: Accumulator, optimizers: list[Optimizer]) -> None:
         """We are about to step on the window."""
 
-    def before_raw_step(self, run: Run, accumulator: Accumulator, optimizer: Optimizer) -> None:
-        """The loop itself is about to step a model whose window is open."""
+    def after_own_step(
+        self, accumulators: list[Accumulator], optimizer: Optimizer, was_reported: bool
+    ) -> None:
+        """We have called `step()`, and not yet `zero_grad()`. `was_reported`: by torch's hook."""
+
+    def before_scheduler(self, scheduler: Any) -> None:
+        """We are about to step a scheduler."""
+
+    def after_scheduler(self, scheduler: Any) -> None:
+        """We have stepped it."""
+
+    def before_raw_step(
+        self, run: Run, accumulator: Accumulator, optimizer: Optimizer, keywords: dict[str, Any]
+    ) -> None:
+        """The loop itself is about to step an optimizer that holds some of the model."""

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -21,28 +20,32 @@ class Update(NamedTuple):
 
 
 class Optimizers:
-    """Hears of their steps, and remembers which gated schedulers are due to move."""
+    """Steps them, and remembers which gated schedulers are due to move."""
 
     def __init__(self) -> None:
         self.known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.is_stepping = False  # the step that is running is ours, and not the loop's
+        self._was_reported = False
         # For each gated scheduler: have the weights moved since its last call? A load may come
         # before `gate`, so this may be longer than `_followed`.
         self.scheduler_due: list[bool] = []
         self._followed: list[weakref.ref[Optimizer]] = []  # each gated scheduler's optimizer
 
-    def watch(self, optimizer: Optimizer, before_step: Callable[[Optimizer], None]) -> None:
-        """Have the method `before_step` called before each step, without keeping its object."""
-        if optimizer in self.known:
-            return
-        method = weakref.WeakMethod(before_step)
-
-        def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-            if (call := method()) is not None:
-                call(optimizer)
-
-        with suppress(AttributeError):  # a wrapper that skips Optimizer.__init__ takes no hooks
-            weakref.finalize(self, optimizer.register_step_pre_hook(hook).remove)
+    def add(self, optimizer: Optimizer) -> None:
         self.known.add(optimizer)
+
+    def step(self, optimizer: Optimizer) -> bool:
+        """Step it ourselves. Returns whether torch reported that it, or one inside it, stepped."""
+        self.is_stepping, self._was_reported = True, False
+        try:
+            optimizer.step()
+        finally:
+            self.is_stepping = False
+        self.note_moved(optimizer)
+        return self._was_reported
+
+    def note_reported(self) -> None:
+        self._was_reported = True
 
     def add_scheduler(self, optimizer: Optimizer) -> int:
         """The place in `scheduler_due` of a scheduler that is to move when `optimizer` has."""
@@ -69,8 +72,7 @@ def params_by_id(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
     return {id(param): param for param in params_of(optimizers)}
 
 
-def step_scheduler(scheduler: Any, *args: Any, **kwargs: Any) -> None:
-    # Spare it torch's warning that it runs before its optimizer, after a resume or behind a gate.
+def note_optimizer_called(scheduler: Any) -> None:
+    """Spare a scheduler torch's warning that it runs first, after a resume or behind a gate."""
     if getattr(scheduler, "optimizer", None) is not None:
         scheduler.optimizer._opt_called = True
-    scheduler.step(*args, **kwargs)

@@ -11,11 +11,12 @@ from .._data import Source
 from .._distributed.peers import Peers
 from .._errors import AccumulationError, warn
 from .._guesses.which_pass import ReadAhead, Visitors
+from . import step_hooks
 from .accumulator import Accumulator
 from .model import Model, Part
 from .observer import Observer
-from .optimizers import Optimizers
-from .passes import READING, TRAINED_ON, Pass
+from .optimizers import Optimizers, params_by_id
+from .passes import LEFT, READING, TRAINED_ON, Pass
 from .progress import Progress, ResumePoint, Turn
 from .rules import WindowRule
 from .scalers import Scalers
@@ -133,10 +134,14 @@ class Run:
         if key not in self.accumulators:
             model = Model(parts, self.peers)
             for old_key, old in list(self.accumulators.items()):
+                if old.is_given_up():  # as in a search that prunes its trials with `break`
+                    old.window.drop()
                 if old.is_idle(self.progress.global_step):  # do not keep a replaced model alive
                     del self.accumulators[old_key]
                 old.model.disown(model.held)
             self.accumulators[key] = Accumulator(model, self._models_seen, options)
+            if not self._models_seen:
+                step_hooks.listen(self, self._before_any_step, self._after_any_step)
             self._models_seen += 1
         return self.accumulators[key]
 
@@ -196,6 +201,8 @@ class Run:
         """
         if not (accumulator.window.begun and accumulator.stepped_by_us):
             accumulator.prepare_backward(term, turn, self.accumulators.values())
+        if turn.slot.closing and accumulator.window.scaler is not None:
+            self.scalers.note_closing(accumulator)
         if accumulator.model.replicas.adapters:
             self.peers.disarm_reducer()
         if len(self.accumulators) == 1:
@@ -271,26 +278,38 @@ class Run:
             )
         return on_another_rank or bool(kept)
 
+    def was_left_by_break(self, accumulator: Accumulator) -> bool:
+        """Whether its open window belongs to a loop that was left, with no other begun since."""
+        pass_ = accumulator.pass_
+        if pass_ is None or pass_.phase is not LEFT or self.shown_pass() is not pass_:
+            return False
+        return not self.next_start().micro_step  # else `tail="carry"` keeps the window
+
     def settle_scalers(self) -> None:
         self.scalers.settle(self.accumulators.values(), self.optimizers.known)
 
     # Steps that the loop makes itself
 
-    def watch_optimizer(self, optimizer: Optimizer) -> None:
-        self.optimizers.watch(optimizer, self._before_optimizer_step)
+    def _before_any_step(self, optimizer: Optimizer, keywords: dict[str, Any]) -> None:
+        if not self.optimizers.is_stepping:
+            keys = set(params_by_id([optimizer]))
+            for each in list(self.accumulators.values()):  # the step may be another thread's
+                if each.model.has_any(keys):
+                    self.guards.before_raw_step(self, each, optimizer, keywords)
 
-    def _before_optimizer_step(self, optimizer: Optimizer) -> None:
-        for each in self.accumulators.values():
+    def _after_any_step(self, optimizer: Optimizer, keywords: dict[str, Any]) -> None:
+        if self.optimizers.is_stepping:
+            self.optimizers.note_reported()
+            return
+        for each in list(self.accumulators.values()):
             window = each.window
-            if window.stepped_by or not window.weight or not each.is_trained_by(optimizer):
-                continue
-            if (
-                each.closed_on_current_batch()
-            ):  # stepped by hand: a gated scheduler follows that too
-                window.note_stepped([optimizer], updated=False)
-                self.optimizers.note_moved(optimizer)
-            elif each.is_gathering():
-                self.guards.before_raw_step(self, each, optimizer)
+            is_waiting = each.closed_on_current_batch() and window.has_gradient()
+            if is_waiting and each.is_trained_by(optimizer):
+                each.steps.note_reported()
+                # A gated scheduler follows its optimizer's steps by hand too.
+                if optimizer in self.optimizers.known and id(optimizer) not in window.stepped_by:
+                    window.note_stepped([optimizer], updated=False)
+                    self.optimizers.note_moved(optimizer)
 
     # Checkpoints, and another loader
 

@@ -22,6 +22,11 @@ class Scalers:
 
     def __init__(self) -> None:
         self.unsettled: list[GradScaler] = []
+        self._old_flags: dict[int, list[Tensor]] = {}  # by the serial of a model
+
+    def note_closing(self, accumulator: Accumulator) -> None:
+        """Its window is about to close, so what its scaler has unscaled was another window."""
+        self._old_flags[accumulator.serial] = overflow_flags(accumulator.window.scaler)
 
     def unscale(self, accumulators: list[Accumulator], optimizer: Optimizer) -> list[Tensor]:
         """Unscale the optimizer's gradients, unless that has been done. Returns overflow flags."""
@@ -43,6 +48,9 @@ class Scalers:
             return windows[0].overflow[id(optimizer)]
         if scaler not in self.unsettled:
             self.unsettled.append(scaler)
+        old_flags = {id(f) for each in accumulators for f in self._old_flags.get(each.serial, ())}
+        if any(id(flag) in old_flags for flag in overflow_flags(scaler, optimizer)):
+            scaler.update()  # two loaders take turns with this optimizer, and the other has yet to
         if not overflow_flags(scaler, optimizer):  # else the loop has called unscale_ itself
             _catch_up(accumulators, keys, scaler.get_scale())
             scaler.unscale_(optimizer)

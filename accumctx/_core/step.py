@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from .._errors import AccumulationError
 from .._guesses.ownership import foreign_owners
 from .._torch import rescale, whole
 from .accumulator import Accumulator
-from .optimizers import Update, params_by_id, params_of, step_scheduler
+from .optimizers import Update, note_optimizer_called, params_by_id, params_of
 from .progress import Turn
 from .run import Run
 from .window import CLOSED, DROPPED, Window
@@ -54,7 +55,7 @@ def windows_to_step(run: Run, turn: Turn | None, params: dict[int, Tensor]) -> l
             ready.append(each)
             unmatched.difference_update(each.model.held, each.model.adopted)
     outsiders = [params[key] for key in unmatched]
-    _clear_leaks(run, outsiders)
+    _clear_leftovers(run, outsiders, with_leaks=not ready)
     run.guards.before_unscale(ready, outsiders)
     return ready
 
@@ -64,17 +65,20 @@ def _any_closed_on(run: Run, turn: Turn | None, keys: set[int]) -> bool:
     return any(not keys.isdisjoint(each.model.held) for each in closed)
 
 
-def _clear_leaks(run: Run, params: list[Tensor]) -> None:
-    """Clear what another model's loss left in a model that had no block on this batch.
+def _clear_leftovers(run: Run, params: list[Tensor], *, with_leaks: bool) -> None:
+    """Clear the gradients of the loader's models that had no block on this batch.
 
-    A GAN that trains its critic on every fifth window only may still step both on each.
+    A GAN that trains its critic on every fifth window only may still step both optimizers on
+    each, and the critic's must not act on what the generator's loss has leaked. But one optimizer
+    over both models would train on that leak, so there it is left for the guards.
     """
     own = run.accumulators.values()
     if len(own) < 2:
         return
+    resting = [each for each in own if with_leaks or not each.ownership.has_leaks]
     for param in params:
         if param.grad is not None and not foreign_owners(param.grad, own):
-            if any(id(param) in each.model.held for each in own):
+            if any(id(param) in each.model.held for each in resting):
                 param.grad = None
 
 
@@ -104,7 +108,7 @@ def step(run: Run, turn: Turn, update: Update) -> bool | None:
         params = params_by_id(optimizers)
     for each in accumulators:
         each.note_stepped_by_us()
-        run.guards.before_step(each)
+        run.guards.before_step(each, optimizers)
 
     moves = any(w.weight for w in windows) and not any(w.phase is DROPPED for w in windows)
     if moves:
@@ -112,24 +116,50 @@ def step(run: Run, turn: Turn, update: Update) -> bool | None:
         finite = not any(flag.item() for flag in overflow)
         moves = _clip_and_check(windows, params.values(), update) and finite
 
-    for window in windows:
-        window.note_stepped(optimizers, updated=moves)
     run.progress.count_window(turn)
     try:
         if moves:
-            # Not scaler.step(), which decides for each optimizer alone.
-            for optimizer in optimizers:
-                optimizer.step()
-                run.optimizers.note_moved(optimizer)
-            torch.clear_autocast_cache()  # an enclosing autocast holds casts of the old weights
+            _move_weights(run, turn, accumulators, optimizers)
             for scheduler in update.schedulers:
-                step_scheduler(scheduler)
+                step_scheduler(run, scheduler)
+        else:
+            for window in windows:
+                window.note_stepped(optimizers, updated=False)
     finally:
         for optimizer in optimizers:
             _zero_grad(optimizer)
         if run.scalers.unsettled:
             run.settle_scalers()
     return moves
+
+
+def _move_weights(
+    run: Run, turn: Turn, accumulators: list[Accumulator], optimizers: list[Optimizer]
+) -> None:
+    for each in accumulators:
+        each.steps.watch(each.ownership.sample)
+    moved = False
+    try:
+        for optimizer in optimizers:  # not scaler.step(), which decides for each optimizer alone
+            was_reported, moved = run.optimizers.step(optimizer), True
+            run.guards.after_own_step(accumulators, optimizer, was_reported)
+    finally:
+        # Ctrl-C, or running out of memory, may have come before any weight had moved.
+        moved = moved or any(each.has_stepped() for each in accumulators)
+        for each in accumulators:
+            if moved:
+                each.window.note_stepped(optimizers, updated=True)
+            else:
+                each.window.drop()
+                turn.note_interrupted()  # so that a checkpoint replays the window
+        torch.clear_autocast_cache()  # an enclosing autocast holds casts of the old weights
+
+
+def step_scheduler(run: Run, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    run.guards.before_scheduler(scheduler)
+    note_optimizer_called(scheduler)
+    scheduler.step(*args, **kwargs)
+    run.guards.after_scheduler(scheduler)
 
 
 def _clip_and_check(windows: list[Window], params: Iterable[Tensor], update: Update) -> bool:

@@ -74,12 +74,22 @@ def _refuse_unknown_wrappers(
         if id(module) in sharded or isinstance(module, DistributedDataParallel):
             continue
         if _looks_like_a_wrapper(module, ranks_known=bool(adapters) or has_group):
+            if _only_holds_known_wrappers(module, sharded):
+                continue
             raise AccumulationError(
                 f"{type(module).__name__} looks like a distributed wrapper that accumctx does not "
                 "know, so it can neither time its gradient reductions nor weight them. Use "
                 "DistributedDataParallel or fully_shard (FSDP2). If it is a plain module, pass "
                 "what is inside it to accumulate()."
             )
+
+
+def _only_holds_known_wrappers(module: nn.Module, sharded: set[int]) -> bool:
+    """As does a task object that holds a DDP, and forwards `no_sync()` to it."""
+    if type(module).__module__.partition(".")[0] in {"torch", *_KNOWN_LIBRARIES}:
+        return False
+    inner = module.modules()
+    return any(id(m) in sharded or isinstance(m, DistributedDataParallel) for m in inner)
 
 
 def _looks_like_a_wrapper(module: nn.Module, *, ranks_known: bool) -> bool:

@@ -6,23 +6,39 @@ Each message says what was seen, what it would do to training, and what to type.
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from typing import Any
+
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from .._core.accumulator import Accumulator
 from .._core.observer import Observer
+from .._core.optimizers import params_by_id
 from .._core.passes import Pass
 from .._core.progress import Turn
 from .._core.run import Run
 from .._core.window import EMPTY, Options, Term
 from .._guesses.sample_count import Uncounted
-from . import blocks, optimizers, ranks
+from . import blocks, ranks
 from .advice import Advice
 from .early_steps import EarlySteps
 from .gradients import GradientWatch
 from .learning_rate import RateWatch
+from .optimizers import check_mid_window_step, check_outsider
+from .scaling import ScaleWatch
+from .updates import UnsteppedWindows, Wrappers
 from .weights import WeightWatch
+
+
+class _ModelGuards:
+    """The guards that remember something of one model."""
+
+    def __init__(self, advice: Advice) -> None:
+        self.gradients = GradientWatch()
+        self.scale = ScaleWatch()
+        self.unstepped = UnsteppedWindows(advice)
 
 
 class Guards(Observer):
@@ -32,7 +48,8 @@ class Guards(Observer):
         self._advice = Advice()
         self._early_steps = EarlySteps(self._advice)
         self._weights = WeightWatch(self._advice)
-        self._watches: dict[int, GradientWatch] = {}  # on each window, by its model's serial
+        self._wrappers = Wrappers(self._advice)
+        self._models: dict[int, _ModelGuards] = {}  # by serial
         self._rates: dict[int, RateWatch] = {}  # by the id of the optimizer
         self._step_called_on: Turn | None = None
 
@@ -60,23 +77,29 @@ class Guards(Observer):
 
     @override
     def closing_batch_left(self, accumulator: Accumulator) -> None:
-        self._watches[accumulator.serial].release()
         self._weights.note_window_finished()
+        guards = self._models[accumulator.serial]
+        guards.gradients.release()
+        guards.unstepped.note_window_left(accumulator)
+        shows_its_optimizers = accumulator.stepped_by_us or accumulator.steps.hook_has_fired
+        if accumulator.model.adopted and not shows_its_optimizers:
+            self._check_averaged(accumulator, accumulator.model.adopted)
 
     @override
     def restarted(self) -> None:
-        for watch in self._watches.values():
-            watch.release()
+        for guards in self._models.values():
+            guards.gradients.release()
         self._advice.note_restarted()
 
     # Blocks
 
     @override
     def before_window(self, run: Run, accumulator: Accumulator, turn: Turn) -> None:
-        self._watches[accumulator.serial] = GradientWatch()
-        if len(self._watches) > len(run.accumulators):  # the run has forgotten a model
-            serials = {each.serial for each in run.accumulators.values()}
-            self._watches = {n: watch for n, watch in self._watches.items() if n in serials}
+        if accumulator.serial not in self._models:
+            serials = {each.serial for each in run.accumulators.values()}  # it forgets idle ones
+            self._models = {n: guards for n, guards in self._models.items() if n in serials}
+            self._models[accumulator.serial] = _ModelGuards(self._advice)
+        self._models[accumulator.serial].gradients.start_window()
         blocks.check_gradients_are_free(run, accumulator, turn)
 
     @override
@@ -104,26 +127,35 @@ class Guards(Observer):
             self._weights.check(window, turn, term)
         if term.reduction != window.reduction or term.weight_is_given != window.weights_are_given:
             blocks.check_weighing(window, term)
-        self._watches[accumulator.serial].check_untouched(accumulator, closing=turn.slot.closing)
+        self._models[accumulator.serial].gradients.check_untouched(
+            accumulator, closing=turn.slot.closing
+        )
         if turn.slot.closing and len(run.accumulators) > 1:
             self._early_steps.check_closing_backward(run, accumulator, turn, term.loss)
-        if window.scaler is not None and not window.begun:
-            blocks.check_not_scaled(window, term.loss)
+        if not window.begun:
+            if window.scaler is not None:
+                blocks.check_not_scaled(window, term.loss)
+            elif accumulator.thorough:
+                self._models[accumulator.serial].scale.look_at_first_loss(term.loss)
 
     @override
     def after_backward(self, accumulator: Accumulator, turn: Turn, may_reduce: bool) -> None:
-        watch = self._watches[accumulator.serial]
+        watch = self._models[accumulator.serial].gradients
         if accumulator.model.replicas.adapters:
             if fault := ranks.fault_in_reduction(accumulator, turn.slot.closing, may_reduce):
                 watch.fail(accumulator, fault)
         watch.record(accumulator, closing=turn.slot.closing)
+        if turn.slot.closing:
+            self._models[accumulator.serial].scale.note_closed(accumulator)
+            if accumulator.thorough:
+                self._wrappers.check_per_sample_gradients(accumulator)
 
     @override
     def block_left(self, run: Run, accumulator: Accumulator, turn: Turn, skipped: bool) -> None:
         if turn.slot.closing:
             self._early_steps.stop_watching(accumulator)
         if skipped:  # else the next backward will look
-            self._watches[accumulator.serial].check_untouched(accumulator, closing=False)
+            self._models[accumulator.serial].gradients.check_untouched(accumulator, closing=False)
         # A loop may call micro.step only `if micro.sync_gradients:`.
         update = accumulator.update
         if update is not None and self._step_called_on is not turn and not turn.interrupted:
@@ -140,7 +172,7 @@ class Guards(Observer):
 
     @override
     def before_closing_unaided(self, accumulator: Accumulator) -> None:
-        watch = self._watches[accumulator.serial]
+        watch = self._models[accumulator.serial].gradients
         watch.check_untouched(accumulator, closing=True)
         if not accumulator.model.replicas.adapters:
             watch.release()
@@ -148,14 +180,48 @@ class Guards(Observer):
     @override
     def before_unscale(self, ready: list[Accumulator], outsiders: list[Tensor]) -> None:
         for each in ready:
-            self._watches[each.serial].check_untouched(each, closing=True)
+            self._models[each.serial].gradients.check_untouched(each, closing=True)
         for param in outsiders:
-            optimizers.check_outsider(param, has_window=bool(ready))
+            check_outsider(param, has_window=bool(ready))
 
     @override
-    def before_step(self, accumulator: Accumulator) -> None:
-        self._watches[accumulator.serial].check_not_wiped(accumulator)
+    def before_step(self, accumulator: Accumulator, optimizers: list[Optimizer]) -> None:
+        guards = self._models[accumulator.serial]
+        guards.gradients.check_not_wiped(accumulator)
+        for optimizer in optimizers:
+            guards.scale.check_own_step(accumulator, optimizer)
+        if accumulator.model.adopted:
+            self._check_averaged(accumulator, params_by_id(optimizers))
 
     @override
-    def before_raw_step(self, run: Run, accumulator: Accumulator, optimizer: Optimizer) -> None:
-        optimizers.check_raw_step(run, accumulator, optimizer, self._watches[accumulator.serial])
+    def after_own_step(
+        self, accumulators: list[Accumulator], optimizer: Optimizer, was_reported: bool
+    ) -> None:
+        if was_reported or not any(each.has_stepped() for each in accumulators):
+            self._wrappers.check_optimizer_stepped(optimizer, was_reported)
+
+    @override
+    def before_scheduler(self, scheduler: Any) -> None:
+        self._wrappers.before_scheduler(scheduler)
+
+    @override
+    def after_scheduler(self, scheduler: Any) -> None:
+        self._wrappers.after_scheduler(scheduler)
+
+    @override
+    def before_raw_step(
+        self, run: Run, accumulator: Accumulator, optimizer: Optimizer, keywords: dict[str, Any]
+    ) -> None:
+        guards = self._models.get(accumulator.serial)
+        if guards is None:  # its first block raised as it was entered
+            return
+        if accumulator.is_gathering():
+            check_mid_window_step(run, accumulator, optimizer, guards.gradients)
+        elif accumulator.closed_on_current_batch():
+            guards.scale.check_raw_step(accumulator, optimizer, keywords)
+            if accumulator.model.adopted:
+                self._check_averaged(accumulator, params_by_id([optimizer]))
+
+    def _check_averaged(self, accumulator: Accumulator, trained: Collection[int]) -> None:
+        if fault := ranks.fault_in_averaging(accumulator, trained):
+            self._models[accumulator.serial].gradients.fail(accumulator, fault)

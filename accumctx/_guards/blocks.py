@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from .._core.accumulator import Accumulator
 from .._core.progress import Turn
 from .._core.run import Run
-from .._core.window import Options, Term, Window
-from .._errors import AccumulationError
+from .._core.window import UNUSABLE, Options, Term, Window
+from .._errors import AccumulationError, warn
 from .._guesses.ownership import foreign_owners
+from .scaling import is_scaled
 
 
 def check_gradients_are_free(run: Run, accumulator: Accumulator, turn: Turn) -> None:
@@ -32,7 +31,8 @@ def check_gradients_are_free(run: Run, accumulator: Accumulator, turn: Turn) -> 
             raise AccumulationError(
                 "This model's gradients belong to a window of another loader that has not been "
                 "stepped, and the two would overwrite each other. Train a model from one loader at "
-                "a time: to mix sources, wrap them together, as in wrap(zip(a, b), steps)."
+                "a time: to mix sources, wrap them together, and as a zip can be read only once, "
+                "set train.loader = zip(a, b) before each pass."
             )
 
 
@@ -63,7 +63,8 @@ def check_weighing(window: Window, term: Term) -> None:
     if term.is_first and term.weight_is_given != window.weights_are_given:
         raise AccumulationError(
             "This window mixes given and omitted weights, which would weigh tokens against "
-            "samples. Pass weight= for every micro-batch or for none (weight=0 is always allowed)."
+            "samples. Pass weight= for every micro-batch or for none: for all, unless each loss is a "
+            "mean over its samples. weight=0 is always allowed."
         )
 
 
@@ -83,6 +84,12 @@ def check_further_backward(accumulator: Accumulator, weight: float, first_weight
             "This window has been unscaled or stepped, so a further loss would be lost or wrongly "
             "scaled. Call micro.backward() for every loss before micro.unscale() and micro.step()."
         )
+    if accumulator.window.phase in UNUSABLE:
+        warn(
+            "An earlier backward in this window failed half-way, so this one adds nothing, and the "
+            "window makes no update. A backward cannot be tried again: let the error end the "
+            "block, and use smaller micro-batches if it ran out of memory."
+        )
 
 
 def check_not_scaled(window: Window, loss: Tensor) -> None:
@@ -91,10 +98,3 @@ def check_not_scaled(window: Window, loss: Tensor) -> None:
             "This loss has been through scaler.scale(), and micro.backward would scale it again, "
             "making the update thousands of times too large. Pass the plain loss."
         )
-
-
-def is_scaled(loss: Tensor, scaler: Any) -> bool:
-    """Whether `loss` is what `scaler.scale()` returned."""
-    if scaler._scale is None or type(loss.grad_fn).__name__ != "MulBackward0":
-        return False
-    return getattr(loss.grad_fn, "_saved_other", None) is scaler._scale

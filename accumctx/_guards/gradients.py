@@ -7,6 +7,7 @@ from typing import NoReturn
 from torch import Tensor
 
 from .._core.accumulator import Accumulator
+from .._core.model import Model
 from .._core.window import OPEN, READY, UNUSABLE
 from .._errors import AccumulationError
 from .._torch import Stamp, has_values, outdated, stamp
@@ -28,7 +29,7 @@ _ZERO_GRAD = (
 
 
 class GradientWatch:
-    """Notes one window's gradients after each backward, and raises if they have changed since.
+    """Notes a window's gradients after each backward, and raises if they have changed since.
 
     A thorough window has all of them watched. In the others that is so between the first two
     backwards and at the close, and otherwise only a sample is.
@@ -39,6 +40,10 @@ class GradientWatch:
         self._first: list[Stamp] = []  # all of them, as the first to make any left them
         self._has_first = False
 
+    def start_window(self) -> None:
+        self.release()
+        self._has_first = False
+
     def record(self, accumulator: Accumulator, *, closing: bool) -> None:
         model, ownership = accumulator.model, accumulator.ownership
         if closing:
@@ -46,10 +51,10 @@ class GradientWatch:
             worth_it = accumulator.thorough and not model.replicas.adapters
             self._latest = stamp(ownership.sample) if worth_it else []
         elif not self._has_first:
-            self._latest = self._first = stamp(model.holders())
+            self._latest = self._first = stamp(_watched(model))
             self._has_first = bool(ownership.sample)
         else:
-            self._latest = stamp(model.holders()) if accumulator.thorough else ownership.stamps
+            self._latest = stamp(_watched(model)) if accumulator.thorough else ownership.stamps
 
     def release(self) -> None:
         """Let go of the gradients, so that `zero_grad` frees them."""
@@ -86,7 +91,7 @@ class GradientWatch:
             self.fail(accumulator, fault)
 
     def _check_not_stepped(self, accumulator: Accumulator) -> None:
-        weights = accumulator.hand_steps
+        weights = accumulator.steps
         early = accumulator.thorough or self._latest is self._first
         worth_a_look = (early and weights.is_cheap_to_read()) or weights.written()
         if worth_a_look and weights.moved(beyond_rounding=True):
@@ -114,6 +119,13 @@ class GradientWatch:
         self.release()
 
 
+def _watched(model: Model) -> list[Tensor]:
+    """Not what may be an input, whose gradient a loop may use and zero as it likes."""
+    if not model.adopted:
+        return model.holders()
+    return [p for p in model.holders() if id(p) not in model.adopted or id(p) in model.lasting]
+
+
 def _describe_change(accumulator: Accumulator, param: Tensor, old: Tensor | None) -> str | None:
     """What is wrong with a gradient that is no longer `old`, or has been written, if anything."""
     model, new = accumulator.model, param.grad
@@ -134,5 +146,6 @@ def _describe_change(accumulator: Accumulator, param: Tensor, old: Tensor | None
         )
     return (
         f"The gradient of {model.name(param)} changed in mid-window outside micro.backward, "
-        f"{_FOREIGN} Clip with micro.step(..., max_grad_norm=), or only `if micro.sync_gradients:`."
+        f"{_FOREIGN} Clip with micro.step(..., max_grad_norm=), or only `if micro.sync_gradients:`, "
+        "after micro.unscale(optimizer) if there is a scaler."
     )

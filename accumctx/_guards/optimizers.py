@@ -7,8 +7,9 @@ from torch.optim import Optimizer
 
 from .._core.accumulator import Accumulator
 from .._core.model import describe
+from .._core.optimizers import params_of
 from .._core.run import Run
-from .._errors import AccumulationError
+from .._errors import AccumulationError, warn
 from .._guesses.ownership import foreign_owners
 from .._guesses.stepping import is_dummy_step
 from .._torch import has_values
@@ -32,15 +33,23 @@ def check_outsider(param: Tensor, *, has_window: bool) -> None:
     )
 
 
-def check_raw_step(
+def check_mid_window_step(
     run: Run, accumulator: Accumulator, optimizer: Optimizer, watch: GradientWatch
 ) -> None:
-    if is_dummy_step(optimizer):
+    """The loop is about to step an optimizer while this model's window is open."""
+    model, is_known = accumulator.model, optimizer in run.optimizers.known
+    held = [param for param in params_of([optimizer]) if id(param) in model.held]
+    would_move = any(param.grad is not None for param in held) or (held and is_known)
+    if not (accumulator.window.weight and would_move) or is_dummy_step(optimizer):
         return
     # The open window is history once its loop has been left and its gradients replaced, as when
     # a plain loop goes on with the model, or once another loader has made the gradients.
-    if not accumulator.is_in_running_pass() and watch.has_seen_changes():
+    has_left = not accumulator.is_in_running_pass()
+    if has_left and watch.has_seen_changes():
         return
-    own = run.accumulators.values()
-    if not any(foreign_owners(grad, own) for grad in accumulator.model.grads()):
+    if any(foreign_owners(grad, run.accumulators.values()) for grad in model.grads()):
+        return
+    if has_left and not is_known:  # a last step after the loop, to use what is left over
+        warn(RAW_STEP)
+    else:
         raise AccumulationError(RAW_STEP)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from .._core.accumulator import Accumulator
 from .._core.passes import Pass
 from .._core.run import Run
@@ -62,15 +64,21 @@ def fault_in_reduction(accumulator: Accumulator, closing: bool, may_reduce: bool
                 "differently. It does so after a forward outside the block: move that forward "
                 "into the block, or run it under torch.no_grad()."
             )
-    if closing and model.replicas.ranks is not None:
-        for param in model.replicas.not_averaged(model.params):
-            if param.grad is not None:
-                return (
-                    f"The loss trains {model.name(param)}, which DDP or FSDP does not average, so "
-                    "the ranks would drift apart. Put it inside the wrapped module, and wrap again "
-                    "after unfreezing or replacing a layer. If it is not meant to train, call "
-                    "requires_grad_(False) on it."
-                )
+    # What the loss reaches outside `model` may be a loss network, so that waits for the step.
+    return fault_in_averaging(accumulator, model.held) if closing else None
+
+
+def fault_in_averaging(accumulator: Accumulator, trained: Collection[int]) -> str | None:
+    """What is wrong, if a tensor with one of these ids has a gradient of this rank's alone."""
+    model = accumulator.model
+    for param in model.replicas.not_averaged(model.params) if model.replicas.ranks else ():
+        if param.grad is not None and id(param) in trained:
+            return (
+                f"The loss trains {model.name(param)}, which DDP or FSDP does not average, so "
+                "the ranks would drift apart. Put it inside the wrapped module, and wrap again "
+                "after unfreezing or replacing a layer. If it is not meant to train, call "
+                "requires_grad_(False) on it."
+            )
     return None
 
 

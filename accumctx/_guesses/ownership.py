@@ -62,6 +62,7 @@ class Ownership:
     def __init__(self, owner: object) -> None:
         self.sample: list[Tensor] = []  # parameters that have had a gradient in this window
         self.stamps: list[_torch.Stamp] = []  # of the sample, after a backward in mid-window
+        self.has_leaks = False  # from another model, since the window closed
         self._owner = weakref.ref(owner)
         self._claims: list[_Claim] = []
         self._late = _LateGradients()
@@ -69,7 +70,7 @@ class Ownership:
 
     def start_window(self) -> None:
         self.release()
-        self.sample, self._claims = [], []
+        self.sample, self._claims, self.has_leaks = [], [], False
 
     def choose_sample(self, candidates: Iterable[Tensor]) -> None:
         """Claim a few gradients, spread evenly over those `candidates` that have one."""
@@ -102,7 +103,9 @@ class Ownership:
 
     def claim_leaks(self) -> None:
         """Another model's loss has reached this one between its windows, as a GAN's does."""
-        self._claim(self.unclaimed())
+        leaks = self.unclaimed()
+        self.has_leaks |= bool(leaks)
+        self._claim(leaks)
 
     def saw_late_backward(self) -> bool:
         """Whether `.grad` holds something that a backward added after the closing one."""

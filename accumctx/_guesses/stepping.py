@@ -24,7 +24,8 @@ def is_dummy_step(optimizer: Optimizer) -> bool:
     Evidence: the optimizer has no state, and every learning rate is 0.
     If wrong: a first step at a rate of 0 moves no weight, but may start the momentum early.
     """
-    return not optimizer.state and all(group.get("lr") == 0 for group in optimizer.param_groups)
+    has_state = getattr(optimizer, "state", True)
+    return not has_state and all(group.get("lr") == 0 for group in optimizer.param_groups)
 
 
 def are_placeholders(params: Collection[Tensor]) -> bool:
@@ -42,47 +43,56 @@ class ModelLike(Protocol):
     def is_rewritten_by_forward(self, param: Tensor) -> bool: ...
 
 
-class HandSteps:
-    """Watches the weights of a model whose loop steps by hand, and shows us no optimizer.
+class Steps:
+    """Whether one model has been stepped since its latest backward.
 
-    Question: has the loop stepped since the latest backward?
-    Evidence: the parameters' write counts, and a copy of one, as fused steps are not counted.
+    torch reports an optimizer's step through a hook. Only for an update that fires none, such as
+    `p.data -= lr * p.grad`, or one that an exception has cut short, is there anything to guess.
+
+    Question: have the weights moved, though no step was reported?
+    Evidence: the parameters' write counts and, as writes through `.data` are not counted, a copy
+        of one, until a hook has fired for this model.
     If wrong: a checkpoint that is taken beside the step loses that update, or repeats it.
     """
 
     def __init__(self, model: ModelLike) -> None:
-        self.seen_before = False  # in an earlier window
+        self.was_reported = False
+        self.hook_has_fired = False  # ever
+        self.seen_before = False  # a step in an earlier window, reported or not
         self._model = model
-        self._favourite: list[Tensor] = []  # a parameter that an optimizer is known to write
         self._copy: tuple[Tensor, Tensor] | None = None  # a parameter, and its values
         self._versions: list[tuple[Tensor, int]] = []
 
+    def note_reported(self) -> None:
+        self.was_reported = self.hook_has_fired = True
+
     def start_window(self) -> None:
-        if self._versions:
-            self.seen_before = self.seen_before or bool(self.written())
-        self._copy, self._versions = None, []
+        if not self.seen_before:
+            self.seen_before = self.was_reported or bool(self.written())
+        self.was_reported = False
+        self.watch([])
+
+    def watch(self, params: list[Tensor]) -> None:
+        """From now on, go by the write counts of these alone."""
+        self._copy, self._versions = None, [(param, version(param)) for param in params]
 
     def note_backward(self, reached: list[Tensor], *, every_parameter: bool) -> None:
         """Remember the weights as they are. `reached` is some parameters that got a gradient."""
+        held = self._model.held  # not FSDP's unsharded stand-ins, whose memory comes and goes
+        self.was_reported = False
+        if self.hook_has_fired:
+            self.watch([param for param in reached if id(param) in held])
+            return
         if self._copy is None:
-            held = self._model.held  # not FSDP's unsharded stand-ins, whose memory comes and goes
-            for choices in (self._favourite, reached, held.values()):
-                if self._copy_one(param for param in choices if id(param) in held):
-                    break
+            if not self._copy_one(param for param in reached if id(param) in held):
+                self._copy_one(held.values())
         if every_parameter:
             watched = [param for param in self._model.params if param.grad is not None]
             watched += self._copy[:1] if self._copy else ()
             self._versions = [(param, version(param)) for param in watched]
 
-    def follow_writes(self) -> None:
-        """The optimizer may not hold the copied parameter, so turn to one that is being written."""
-        written = self.written()
-        if self._copy and not any(param is self._copy[0] for param in written):
-            if self._copy_one(written):
-                self._favourite = [self._copy[0]]
-
     def has_stepped(self) -> bool:
-        return bool(self.written()) or self.moved()
+        return self.was_reported or bool(self.written()) or self.moved()
 
     def written(self) -> list[Tensor]:
         """The watched parameters that have been written in place, even with the same values."""

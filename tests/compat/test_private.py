@@ -12,7 +12,7 @@ from accumctx import _torch
 from accumctx._check.observer import argument_names
 from accumctx._check.trials import batch_in_float64
 from accumctx._core.model import survey
-from accumctx._core.optimizers import step_scheduler
+from accumctx._core.optimizers import note_optimizer_called
 from accumctx._core.scalers import overflow_flags
 from accumctx._data import map_style
 from accumctx._data.reader import pass_token
@@ -113,7 +113,8 @@ def test_a_scheduler_told_of_a_step_does_not_warn():
     schedulers = decay(sgd(make_model())), decay(sgd(make_model()))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        step_scheduler(schedulers[0])
+        note_optimizer_called(schedulers[0])
+        schedulers[0].step()
         assert not caught
         schedulers[1].step()
         assert len(caught) == 1

@@ -73,14 +73,13 @@ def test_nothing_that_is_kept_keeps_the_loader_or_its_workers_alive(no_collector
     assert (micro.window_weight, state.global_step) == (2, 0)
 
 
-def test_a_finished_run_lets_go_of_the_model_and_takes_its_hooks_off(no_collector):
+def test_a_finished_run_lets_go_of_the_model(no_collector):
     model, loader = make_model(), wrap(make_batches(4), 2)
     optimizer, alive = sgd(model), weakref.ref(model)
     for batch in loader:
         train_on(model, loader, batch, optimizer)
-    assert optimizer._optimizer_step_pre_hooks
     del loader, model
-    assert alive() is None and not optimizer._optimizer_step_pre_hooks
+    assert alive() is None
 
 
 @pytest.mark.parametrize("rewind", [False, True])

@@ -99,8 +99,8 @@ def dying_loss(model, batch):
 class Trainee:
     """Real models under one optimizer, beside the `Learner` that they must equal."""
 
-    def __init__(self, seeds, rng, *, on_two_loaders):
-        self.seeds, self.on_two_loaders = seeds, on_two_loaders
+    def __init__(self, seeds, rng):
+        self.seeds = seeds
         self.loss_fns = [rng.choice([token_loss, sample_loss]) for _ in seeds]
         # Not always, as clipping hides a gradient of the wrong scale.
         self.max_grad_norm = rng.choice([None, None, 1.0])
@@ -120,10 +120,6 @@ class Trainee:
                 nn.utils.clip_grad_norm_(self.models.parameters(), self.max_grad_norm)
             self.optimizer.step()
             self.scheduler.step()
-            # A known fault: a loader updates the scaler only at its own next batch, and until then
-            # the other loader takes this optimizer's new gradients to be unscaled already.
-            if self.on_two_loaders:
-                scaler.update()
 
     def check(self):
         assert self.scheduler.last_epoch == self.learner.scheduler.last_epoch
@@ -194,9 +190,7 @@ class Feed:
             self.loader.set_epoch(self.loader.state.epoch)
 
     def in_mid_window(self):
-        # A known fault: after a closing backward has died, another loader's step counts as that
-        # window's. So here the window lasts until this loader's next batch.
-        return bool(self.contract.gathered) or self.contract.void or self.last_action == "die"
+        return bool(self.contract.gathered) or self.contract.void
 
     def check(self):
         state = self.loader.state
@@ -368,7 +362,7 @@ class Script:
     def __init__(self, layout, rng):
         self.rng, self.scaled = rng, rng.random() < 0.5
         uses = Counter(seeds for feed in layout for seeds in feed)
-        trainees = {seeds: Trainee(seeds, rng, on_two_loaders=n > 1) for seeds, n in uses.items()}
+        trainees = {seeds: Trainee(seeds, rng) for seeds in uses}
         self.trainees = list(trainees.values())
         self.feeds = [
             Feed(Split.drawn(rng), {trainees[seeds]: Habits.drawn(rng) for seeds in feed})

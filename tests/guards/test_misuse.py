@@ -22,7 +22,7 @@ from tests.support.tables import by_name
 @pytest.mark.parametrize("steps", [1, 2])
 def test_two_loaders_may_not_share_a_window(steps):
     model, first, second = make_model(), wrap(BATCHES, steps), wrap(BATCHES, steps)
-    with pytest.raises(AccumulationError, match=r"wrap\(zip\(a, b\), steps\)"):
+    with pytest.raises(AccumulationError, match=r"train.loader = zip\(a, b\)"):
         for batch, other in zip(first, second, strict=True):
             with accumulate(model, first) as micro:
                 micro.backward(sample_loss(model, batch))

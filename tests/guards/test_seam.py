@@ -10,8 +10,8 @@ from tests.support.seam import assert_guards_only_look
 
 def test_a_guard_that_changes_one_bit_is_caught():
     class Meddling(Guards):
-        def before_step(self, accumulator):
-            super().before_step(accumulator)
+        def before_step(self, accumulator, optimizers):
+            super().before_step(accumulator, optimizers)
             accumulator.model.params[0].grad.mul_(1 + 2**-52)
 
     def loop():

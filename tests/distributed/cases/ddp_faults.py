@@ -3,6 +3,8 @@
 import itertools
 import re
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -292,3 +294,30 @@ def case_following_the_advice_on_unfreezing_gives_the_big_batch():
         train(wrap(mine(EVEN), 2), model=model)
     model = DDP(inner)
     assert_same(train(wrap(mine(EVEN), 2), model=model), big_batch(windows_of(EVEN, 2)))
+
+
+@over(*itertools.product(["micro", "gated", "by hand"], [False, True], [1, 2]))
+def case_a_loss_network_may_stay_outside_ddp_unless_it_is_trained(style, trained, steps):
+    def loss_fn(model, batch):
+        return judge(model(batch[0])).square().mean()
+
+    model, judge, loader = DDP(make_model()), nn.Linear(1, 1).double(), wrap(mine(EVEN), steps)
+    wanted = big_batch([] if trained else windows_of(EVEN, steps), loss_fn)
+    optimizer = sgd([*model.parameters(), *(judge.parameters() if trained else ())])
+    optimizer = loader.gate(optimizer) if style == "gated" else optimizer
+    with pytest.raises(AccumulationError, match="does not average") if trained else nullcontext():
+        for batch in loader:
+            with accumulate(model, loader) as micro:
+                micro.backward(loss_fn(model, batch))
+            if micro.sync_gradients:
+                micro.step(optimizer) if style == "micro" else optimizer.step()
+    assert_same(model, wanted)
+
+
+def case_a_module_that_forwards_no_sync_to_its_ddp_trains():
+    class Task(nn.Sequential):
+        def no_sync(self):
+            return self[0].no_sync()
+
+    model = train(wrap(mine(EVEN), 2), model=Task(DDP(make_model())))
+    assert_same(model, big_batch(windows_of(EVEN, 2)))
