@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
-.PHONY: demo quick test bench finetune picture clean
+.PHONY: demo quick test integrations bench finetune picture clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(ARGS)
@@ -19,6 +19,10 @@ test: .venv-test/ready
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/pytest -q -n 2 --dist loadfile $(ARGS)
+
+# Short loops with other packages, at the versions in integrations/requirements.txt.
+integrations: .venv-integrations/ready
+	.venv-integrations/bin/pytest -q integrations $(ARGS)
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
@@ -40,4 +44,10 @@ clean:
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q "$(TORCH)" $(PACKAGES)
+	touch $@
+
+.venv-integrations/ready: integrations/requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install -q "$(TORCH)"
+	$(@D)/bin/pip install -q --no-deps -r $<
 	touch $@
