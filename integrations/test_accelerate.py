@@ -1,0 +1,190 @@
+"""Accelerate prepares the objects, and accumctx accumulates. Each case runs on 1 and 2 ranks."""
+
+import copy
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.state import AcceleratorState, GradientState
+
+from accumctx import accumulate, wrap
+from tests.support.launch import assert_passes, cases_of, over
+from tests.support.oracle import (
+    assert_same,
+    big_batch,
+    chunked,
+    decay,
+    make_loader,
+    make_model,
+    sample_loss,
+    sgd,
+    token_loss,
+    train_on,
+)
+
+SAMPLES, WINDOW, STEPS = 20, 8, 2  # so that each pass ends in a short window
+LOADERS = {
+    "plain": {},
+    "stateful": {"use_stateful_dataloader": True},
+    "seedable": {"use_seedable_sampler": True},
+    "stateful seedable": {"use_stateful_dataloader": True, "use_seedable_sampler": True},
+    "dispatched": {"dispatch_batches": True},
+    "split": {"split_batches": True},
+}
+
+
+def ranks():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def make_accelerator(loader="plain", even_batches=True, **options):
+    # Its state is shared by the whole process, and would outlive the case.
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    if dist.is_initialized():  # what `accelerate launch` would have set
+        rank = str(dist.get_rank())
+        os.environ.update(RANK=rank, LOCAL_RANK=rank, MASTER_ADDR="127.0.0.1")
+        os.environ.update(WORLD_SIZE=str(ranks()), LOCAL_WORLD_SIZE=str(ranks()))
+    config = DataLoaderConfiguration(even_batches=even_batches, **LOADERS[loader])
+    accelerator = Accelerator(cpu=True, dataloader_config=config, **options)
+    assert accelerator.num_processes == ranks()
+    return accelerator
+
+
+def prepared(accelerator, samples=SAMPLES, **loader_options):
+    model = make_model()
+    batch_size = WINDOW // STEPS // (1 if accelerator.split_batches else ranks())
+    loader = make_loader(samples, batch_size, **loader_options)
+    model, optimizer, loader = accelerator.prepare(model, sgd(model), loader)
+    return model, optimizer, wrap(loader, STEPS)
+
+
+def wanted(samples=SAMPLES, passes=2, loss_fn=sample_loss, **options):
+    return big_batch(chunked(make_loader(samples, WINDOW), 1) * passes, loss_fn, **options)
+
+
+@over(*LOADERS)
+def case_prepared_model_optimizer_and_loader(loader):
+    model, optimizer, train = prepared(make_accelerator(loader))
+    scheduler = decay(optimizer)
+    for _ in range(2):
+        for batch in train:
+            train_on(model, train, batch, optimizer, scheduler, tokens=True, clip=0.5)
+    assert_same(model, wanted(loss_fn=token_loss, clip=0.5, schedule=decay))
+    assert train.state.global_step == 6
+
+
+@over("plain", "stateful")
+def case_total_steps(loader):
+    _, _, train = prepared(make_accelerator(loader))
+    assert train.total_steps(2) == 6
+
+
+def case_gated_optimizer_and_scheduler():
+    model, optimizer, train = prepared(make_accelerator())
+    optimizer, scheduler = train.gate(optimizer, decay(optimizer))
+    for _ in range(2):
+        for batch in train:
+            with accumulate(model, train) as micro:
+                micro.backward(sample_loss(model, batch))
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+    assert_same(model, wanted(schedule=decay))
+
+
+def case_no_sample_is_repeated_without_even_batches():
+    model, optimizer, train = prepared(make_accelerator(even_batches=False), samples=21)
+    for _ in range(2):
+        for batch in train:
+            train_on(model, train, batch, optimizer)
+    assert_same(model, wanted(samples=21))
+
+
+def train_with_prepared_scheduler(accelerator):
+    model, optimizer, train = prepared(accelerator)
+    scheduler = accelerator.prepare(decay(optimizer.optimizer))
+    for _ in range(2):
+        for batch in train:
+            train_on(model, train, batch, optimizer, scheduler)
+    return model
+
+
+def case_prepared_scheduler_that_is_told_to_step_once():
+    accelerator = make_accelerator(step_scheduler_with_optimizer=False)
+    assert_same(train_with_prepared_scheduler(accelerator), wanted(schedule=decay))
+
+
+def run_and_save(loader, shuffle, checkpoint=None):
+    """The model after two passes, and a checkpoint from after each batch."""
+    torch.manual_seed(0)
+    model, optimizer, train = prepared(make_accelerator(loader), shuffle=shuffle)
+    parts, checkpoints = {"model": model, "optimizer": optimizer, "train": train}, []
+    if checkpoint is not None:
+        for name, part in parts.items():
+            part.load_state_dict(checkpoint[name])
+        torch.set_rng_state(checkpoint["rng"])
+    for _ in range(train.state.epoch, 2):
+        for batch in train:
+            train_on(model, train, batch, optimizer)
+            states = {name: part.state_dict() for name, part in parts.items()}
+            checkpoints.append(copy.deepcopy(states) | {"rng": torch.get_rng_state()})
+    return model, checkpoints
+
+
+# Accelerate's own state of a shuffled loader holds the order only with the seedable sampler.
+@over(
+    ("plain", False),
+    ("plain", True),
+    ("seedable", True),
+    ("stateful", False),
+    ("stateful seedable", True),
+)
+def case_resume_after_any_batch(loader, shuffle):
+    uninterrupted, checkpoints = run_and_save(loader, shuffle)
+    assert len(checkpoints) == 10
+    for checkpoint in checkpoints:
+        resumed, _ = run_and_save(loader, shuffle, checkpoint)
+        assert_same(resumed, uninterrupted if shuffle else wanted())
+
+
+def case_save_state_and_load_state():
+    def run(folder, resume):
+        torch.manual_seed(0)
+        accelerator = make_accelerator()
+        model, optimizer, train = prepared(accelerator, shuffle=True)
+        # register_for_checkpointing(train) would keep the first rank's place alone.
+        place = Path(folder, f"train{accelerator.process_index}.pt")
+        if resume:
+            accelerator.load_state(folder)
+            train.load_state_dict(torch.load(place))
+            assert train.state.global_step == 2
+        for _ in range(train.state.epoch, 2):
+            for batch in train:
+                micro = train_on(model, train, batch, optimizer)
+                if micro.updated and train.state.global_step == 2:
+                    accelerator.save_state(folder)
+                    torch.save(train.state_dict(), place)
+        return model
+
+    with tempfile.TemporaryDirectory() as own_folder:
+        folder = os.environ.get("CASE_FOLDER", own_folder)  # the ranks share the former
+        assert_same(run(folder, resume=False), run(folder, resume=True))
+
+
+CASES = cases_of(sys.modules[__name__])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_rank(case):
+    CASES[case]()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks(case):
+    assert_passes(sys.modules[__name__], case, ranks=2)

@@ -1,0 +1,52 @@
+"""timm's schedulers keep no count of their own: each call is told the epoch or the update."""
+
+import importlib
+import importlib.util
+import sys
+
+import pytest
+
+from accumctx import accumulate, wrap
+from tests.support.oracle import assert_same, make_loader, make_model, sample_loss, sgd
+
+
+@pytest.fixture(scope="module")
+def schedulers():
+    """The installed `timm.scheduler`, without running timm's own `__init__`.
+
+    That imports the models, which need torchvision, and PyPI's torchvision does not load beside
+    the CPU build of torch. The schedulers use neither.
+    """
+    sys.modules["timm"] = importlib.util.module_from_spec(importlib.util.find_spec("timm"))
+    yield importlib.import_module("timm.scheduler")
+    del sys.modules["timm"]  # transformers must not take the empty package for the whole
+
+
+def cosine(schedulers, optimizer, updates):
+    return schedulers.CosineLRScheduler(
+        optimizer, t_initial=updates, warmup_t=2, warmup_lr_init=0.01, t_in_epochs=False
+    )
+
+
+def test_step_update_with_the_global_step(schedulers):
+    wanted, updates = make_model(), 0
+    optimizer = sgd(wanted)
+    scheduler = cosine(schedulers, optimizer, 6)
+    for _ in range(2):
+        for batch in make_loader(22, 8):
+            sample_loss(wanted, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            updates += 1
+            scheduler.step_update(updates)
+
+    model, train = make_model(), wrap(make_loader(22, 4), 2)
+    optimizer = sgd(model)
+    scheduler = cosine(schedulers, optimizer, train.total_steps(2))
+    for _ in range(2):
+        for batch in train:
+            with accumulate(model, train) as micro:
+                micro.backward(sample_loss(model, batch))
+                micro.step(optimizer)
+            scheduler.step_update(train.state.global_step)
+    assert_same(model, wanted)
