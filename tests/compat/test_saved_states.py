@@ -19,6 +19,7 @@ import pytest
 import torch
 
 from accumctx import accumulate, wrap
+from accumctx._checkpoint import format_1
 from tests.support.loaders import LOADERS
 from tests.support.oracle import decay, make_loader, make_model, sgd, token_loss
 
@@ -67,7 +68,7 @@ class Run:
         random.seed(0)
         numpy.random.seed(0)
         self.kind, self.tail, self.steps, self.loop = kind, tail, steps, loop
-        self.model, self.lines = make_model(), []
+        self.model, self.lines, self.states = make_model(), [], []
         self.optimizer = sgd(self.model)
         self.build()
 
@@ -79,7 +80,8 @@ class Run:
             _, self.per_epoch = self.loader.gate(self.optimizer, decay(self.optimizer))
 
     def save(self, moment):
-        self.lines.append(f"{moment}: {describe(self.loader.state_dict())}")
+        self.states.append(self.loader.state_dict())
+        self.lines.append(f"{moment}: {describe(self.states[-1])}")
 
     def train(self):
         self.save("start")
@@ -163,3 +165,4 @@ def test_the_saved_state_is_the_released_one(name):
             pytest.skip(f"The nested states are those of torchdata {RELEASED['torchdata']}.")
     for found, wanted in zip(run.train(), RELEASED["runs"][name], strict=True):
         assert found == wanted
+    assert [fault for state in run.states for fault in format_1.faults(state, "rank0")] == []

@@ -40,7 +40,7 @@ def without(state, *path):
         ),
         "no generator state": (
             lambda state: without(state, "rank0", 0, "mark", "order", "torch"),
-            "truncated.*part of",
+            r"truncated.*rank0\[0\]\['mark'\]\['order'\]\['torch'\]",
         ),
         "another length": (
             lambda state: state_after(numbers(22), 4),

@@ -1,26 +1,27 @@
 """A loader's state as plain, versioned data. docs/checkpoints.md describes the format.
 
-The keys are written out here, so that no renaming elsewhere can change them.
+The keys are written out here, so that no renaming elsewhere can change them. `format_1` says
+what each must hold.
 """
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
-from ._core.progress import ResumePoint
-from ._core.rules import WindowRule
-from ._core.run import Run
-from ._data import PlannedSource, Position, Source
-from ._errors import warn
-from ._world import world
+from .._core.progress import ResumePoint
+from .._core.rules import WindowRule
+from .._core.run import Run
+from .._data import PlannedSource, Position, Source
+from .._errors import warn
+from .._world import world
+from . import format_1
 
 FORMAT = 1
-_COUNTERS = ("global_step", "epoch")
-_PLACE = ("rank", "ranks", "source", "tail", "steps", "mark", "carried", "micro_step", "owed")
 
 
 def save(run: Run, source: Source, rule: WindowRule) -> dict[str, Any]:
@@ -131,6 +132,8 @@ def _own_place(state: Any) -> dict[str, Any]:
             f"This is not an accumctx state: it has no 'accumctx_format' (got {seen}). Pass what "
             "the wrapped loader's state_dict() returned."
         )
+    if not isinstance(state["accumctx_format"], Real):
+        raise _damaged(["accumctx_format"])
     if state["accumctx_format"] != FORMAT:
         raise ValueError(
             f"The state has format {state['accumctx_format']!r}, and this release reads format "
@@ -138,22 +141,20 @@ def _own_place(state: Any) -> dict[str, Any]:
         )
     keys = [key for key in state if str(key).startswith("rank")]
     own = f"rank{world()[0]}"
-    entry = state.get(own if own in keys or not keys else keys[0])
-    faults = [name for name in _COUNTERS if type(state.get(name)) is not int or state[name] < 0]
-    if not (isinstance(entry, (tuple, list)) and len(entry) == 2 and isinstance(entry[0], dict)):
-        faults.append(own)
-    else:
-        faults += [name for name in _PLACE if name not in entry[0]]
-        if not faults and _size(entry[0]) != entry[1]:
-            faults.append(f"part of {own}")
-    if faults:
-        raise ValueError(
-            f"The state is truncated or damaged: it lacks a valid {', '.join(faults)}. Load an "
-            "earlier checkpoint."
-        )
-    assert entry is not None
-    place: dict[str, Any] = entry[0]
-    return place
+    key = own if own in keys or not keys else keys[0]
+    if faults := format_1.faults(state, key):
+        raise _damaged(faults)
+    place, size = state[key]
+    if _size(place) != size:
+        raise _damaged([f"part of {key}"])
+    return dict(place)
+
+
+def _damaged(faults: list[str]) -> ValueError:
+    return ValueError(
+        f"The state is truncated or damaged: it lacks a valid {', '.join(faults[:4])}. Load an "
+        "earlier checkpoint. Store states with torch.save, as JSON and the like change their types."
+    )
 
 
 def _check_same(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:

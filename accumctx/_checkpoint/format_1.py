@@ -1,0 +1,143 @@
+"""The shape and type of everything in a state of format 1.
+
+Every state that a release has written must fit, so a key that is added later is optional.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .shapes import Shape, all_of, chosen_by, list_of, none_or, one_of, record, row, where
+
+# Single values
+
+_ANYTHING = where(lambda value: True)
+_FLAG = where(lambda value: isinstance(value, bool))
+_TEXT = where(lambda value: isinstance(value, str))
+_FLOAT = where(lambda value: isinstance(value, float))
+_INTEGER = where(lambda value: isinstance(value, Integral) and not isinstance(value, bool))
+_COUNT = all_of(_INTEGER, where(lambda value: value >= 0))
+# An option as the user gave it, such as `persistent_workers=0`. Only its truth is read.
+_OPTION = where(lambda value: not isinstance(value, (str, list, tuple, Mapping, Tensor)))
+
+
+# Random generators
+
+
+def _accepted_by(set_state: Callable[[Any], object]) -> Shape:
+    """A state that a spare generator takes."""
+
+    def is_accepted(value: Any) -> bool:
+        try:
+            set_state(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            return False
+        return True
+
+    return where(is_accepted)
+
+
+# On any device, as torch.load(map_location=) moves it.
+_BYTES = where(
+    lambda value: isinstance(value, Tensor) and value.dtype == torch.uint8 and value.ndim == 1
+)
+_TORCH_RNG = all_of(_BYTES, _accepted_by(lambda state: torch.Generator().set_state(state.cpu())))
+_PYTHON_RNG = all_of(
+    row(_COUNT, list_of(_COUNT), none_or(_FLOAT)),
+    _accepted_by(lambda state: random.Random(0).setstate(state)),
+)
+_NUMPY_RNG = row(one_of("MT19937"), row(*[_COUNT] * 624), _COUNT, _COUNT, _FLOAT)
+
+
+# The place, for one kind of loader
+
+
+def _place(*, source: Shape, in_a_pass: Shape, between_passes: Shape) -> Shape:
+    """`source` describes the loader's settings, and the other two the "order" of a mark."""
+    begun = record({"order": none_or(in_a_pass)})
+    not_begun = record({"order": none_or(between_passes)})
+    mark = all_of(
+        record({"position": _COUNT, "begun": _FLAG, "exhausted": _FLAG, "reach": _COUNT}),
+        chosen_by(lambda mark: begun if mark["begun"] else not_begun),
+    )
+    return record(
+        {
+            "rank": _COUNT,
+            "ranks": _COUNT,
+            "source": source,
+            "tail": one_of("step", "carry", "drop"),
+            "steps": none_or(row(_COUNT, _COUNT)),
+            "mark": none_or(mark),
+            "carried": list_of(row(none_or(mark), _COUNT)),
+            "micro_step": _COUNT,
+            "owed": list_of(_FLAG),
+        }
+    )
+
+
+_LENGTH = {"length": none_or(_COUNT)}
+_MAP_STYLE_SETTINGS = {
+    "dataset size": none_or(_COUNT),
+    "batch_size": none_or(_INTEGER),
+    "sampler": _TEXT,
+    "sampler seed": list_of(_INTEGER),
+    "sampler shuffle": _FLAG,
+}
+_ANY_LOADER = record(_LENGTH, optional=_MAP_STYLE_SETTINGS)
+_NO_ORDER = where(lambda value: value is None)
+_EPOCHS = list_of(none_or(_INTEGER))
+_PASSES = {"passes": _INTEGER}
+_GENERATORS = {"generators": list_of(_BYTES), "live_workers": _FLAG}
+# What is under "state" is of the loader's own design, and is its to judge.
+_OWN_STATE = record({"state": _ANYTHING, "epochs": _EPOCHS}, optional=_PASSES)
+
+_PLACES = {
+    "stream": _place(source=_ANY_LOADER, in_a_pass=_NO_ORDER, between_passes=_NO_ORDER),
+    "sequence": _place(source=_ANY_LOADER, in_a_pass=_NO_ORDER, between_passes=_NO_ORDER),
+    "loader with its own state": _place(
+        source=_ANY_LOADER, in_a_pass=_OWN_STATE, between_passes=_OWN_STATE
+    ),
+    "map-style DataLoader": _place(
+        source=record(_LENGTH | _MAP_STYLE_SETTINGS),
+        in_a_pass=record(
+            _GENERATORS | {"torch": _TORCH_RNG, "epochs": _EPOCHS, "checksum": none_or(_INTEGER)},
+            optional=_PASSES | {"python": _PYTHON_RNG, "numpy": _NUMPY_RNG},
+        ),
+        between_passes=record(_GENERATORS, optional=_PASSES),
+    ),
+    "WindowSampler": _place(
+        source=record(
+            {
+                "dataset size": _COUNT,
+                "window_size": _COUNT,
+                "shuffle": _FLAG,
+                "seed": _INTEGER,
+                "drop_last": _FLAG,
+                "group_by_length": _FLAG,
+                "checksum of lengths": _COUNT,
+            }
+        ),
+        in_a_pass=record({"epoch": _COUNT, "window": _COUNT}),
+        between_passes=record({"epoch": _COUNT, "live_workers": _OPTION}),
+    ),
+}
+
+
+# The whole state
+
+_PLACE = all_of(
+    record({"source": record({"kind of loader": one_of(*_PLACES)})}),
+    chosen_by(lambda place: _PLACES[place["source"]["kind of loader"]]),
+)
+
+
+def faults(state: Mapping[str, Any], rank_key: str) -> list[str]:
+    """The names of what is missing or wrong in the counters and in one rank's entry."""
+    shape = record({"global_step": _COUNT, "epoch": _COUNT, rank_key: row(_PLACE, _COUNT)})
+    return list(shape(state, ""))
