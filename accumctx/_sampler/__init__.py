@@ -6,6 +6,7 @@ its fields too, so those keep their names. Its underscored parts serve `_data.pl
 
 from __future__ import annotations
 
+import functools
 import itertools
 import zlib
 from collections.abc import Iterator, Sized
@@ -102,7 +103,6 @@ class WindowSampler(Sampler[list[int]]):
             "checksum of lengths": zlib.crc32(self._group_by or b""),
         }
         self._epoch = 0
-        self._counted: tuple[int, int] | None = None  # an epoch and its micro-batches
         self._lent: Iterator[list[int]] | None = None  # see `_following`
 
     def set_epoch(self, epoch: SupportsIndex) -> None:
@@ -145,9 +145,14 @@ class WindowSampler(Sampler[list[int]]):
             full_windows, left_over = divmod(self._used, self._window_size)
             steps = packing.ceil_div(self._window_size, at_once)
             return full_windows * steps + packing.ceil_div(left_over, at_once)
-        if self._counted is None or self._counted[0] != epoch:
-            self._counted = epoch, sum(1 for _ in self._plan(epoch))
-        return self._counted[1]
+        if epoch not in self._counts:
+            self._counts[epoch] = sum(1 for _ in self._plan(epoch))
+        return self._counts[epoch]
+
+    @functools.cached_property  # made on first use, as older pickles lack it
+    def _counts(self) -> dict[int, int]:
+        """By epoch. In mid-pass `len(train)` is about this one, and `len(sampler)` the next."""
+        return {}
 
     def _plan(self, epoch: int, first_window: int = 0) -> Iterator[Planned]:
         """This rank's micro-batches in `epoch`, from `first_window` on."""

@@ -6,6 +6,7 @@ method whose sequence Python keeps the same across versions.
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import random
 from array import array
@@ -77,9 +78,18 @@ def deal(
         fits = cap if max_tokens is None else max_tokens // max(lengths[ordered[start]], 1)
         batches.append(ordered[start : start + min(cap, fits)])
         start += len(batches[-1])
+
+    def urgency(place: int) -> tuple[bool, int, int]:
+        """Least for the costliest batch that can be split, and among equals for the first."""
+        return len(batches[place]) <= 1, -cost(batches[place]), place
+
+    # Split batches until every rank can have the same number.
+    queue = sorted(map(urgency, range(len(batches))))  # a sorted list is a heap
     while len(batches) % ranks:
-        costliest = max(batches, key=lambda batch: (len(batch) > 1, cost(batch)))
-        batches.append(_split_off(costliest, lengths))
+        *_, costliest = heapq.heappop(queue)
+        batches.append(_split_off(batches[costliest], lengths))
+        heapq.heappush(queue, urgency(costliest))
+        heapq.heappush(queue, urgency(len(batches) - 1))
 
     batches.sort(key=cost, reverse=True)
     hands: list[list[list[int]]] = [[] for _ in range(ranks)]
