@@ -63,6 +63,8 @@ def load(run: Run, source: Source, rule: WindowRule, state: Any) -> None:
     )
     if isinstance(source, PlannedSource) or place["source"]["kind of loader"] == PlannedSource.kind:
         _check_same(place["source"], source.identity())
+        if any(position is not None for position, _ in carried):
+            _warn_of_counted_batches()
     elif point.is_in_mid_pass() and source.was_read_as_stream(place["source"]):
         point = _for_a_plain_stream(point)
     elif point.is_in_mid_pass():
@@ -177,6 +179,16 @@ def _check_same_split(run: Run, source: Source, rule: WindowRule, place: dict[st
     if not source.serves_every_rank():
         saved["rank"], now["rank"] = place["rank"], rank
     _check_same(saved, now)
+
+
+def _warn_of_counted_batches() -> None:
+    """A WindowSampler's state holds nothing of the split, so a change cannot be detected."""
+    warn(
+        "This state's unfinished window has micro-batches left from an earlier pass, which were "
+        "saved as a count. If the WindowSampler's batch_size, lengths, max_tokens or ranks have "
+        "changed, other samples are replayed for that one update. Resume with the same ones, or "
+        "save at a window's end: `if micro.every(n):`."
+    )
 
 
 def _warn_if_rank_specific(position: Position, saved_by: int) -> None:

@@ -99,7 +99,12 @@ class PlannedSource(Source):
     @override
     def between_passes(self, reader: Reader) -> SourceState:
         live_workers = getattr(self.loader, "persistent_workers", False)
-        return {"epoch": self.sampler._epoch, "live_workers": live_workers}
+        epoch = self.sampler._epoch
+        # A resume from an epoch's last window has no batches. It counts as trained on only once
+        # it has ended, so `note_training` has yet to move the sampler on.
+        if reader.note is None and self.epoch_at(Position(reader.snapshot())) == epoch:
+            epoch += 1
+        return {"epoch": epoch, "live_workers": live_workers}
 
     @override
     def _open(self, position: Position | None) -> Reader:

@@ -132,7 +132,6 @@ class Feed:
     def __init__(self, split, habits):
         self.split, self.habits = split, habits
         self.blocks = [(trainee, n) for trainee in habits for n in range(len(trainee.seeds))]
-        self.after_an_empty_rest = False  # the latest read ended a resumed pass with no batch
         numbers = torch.arange(sum(split.sizes))
         self.data = TensorDataset(*make_data(len(numbers)).tensors, numbers)
         self.kind = "list" if (split.kind, split.tail) == ("stream", "drop") else split.kind
@@ -185,9 +184,6 @@ class Feed:
 
     def note_resume(self):
         self.resumed = True
-        # A known fault: a state saved just after an empty rest has the sampler an epoch behind.
-        if self.kind == "planned" and self.after_an_empty_rest:
-            self.loader.set_epoch(self.loader.state.epoch)
 
     def in_mid_window(self):
         return bool(self.contract.gathered) or self.contract.void
@@ -238,7 +234,6 @@ class Feed:
         if self.missed:
             self.warnings_due += contract.miss_the_end()
         batch = next(self.iterator, None)
-        self.after_an_empty_rest = self.resumed and batch is None
         self.missed, self.resumed, contract.interrupted = False, False, None
         assert (batch is not None) == contract.has_next()
         if batch is None:
@@ -409,15 +404,23 @@ class Script:
         states = copy.deepcopy([part.state_dict() for part in self.parts])
         for feed in self.feeds:
             feed.contract.rewind()
-        # A known fault: what a window took from earlier passes is saved as a count of batches,
-        # so at another batch size other samples are replayed.
-        if not resized.contract.replay:
-            resized.split.batch_size = self.rng.randint(1, 3)
+        saved_size, resized.split.batch_size = resized.split.batch_size, self.rng.randint(1, 3)
+        if resized in self.load(states):  # do as the warning says
+            resized.split.batch_size = saved_size
+            self.load(states)
+
+    def load(self, states):
+        """Returns the feeds that were told to keep their WindowSampler's split."""
         self.build()
-        for part, state in zip(self.parts, states, strict=True):
-            part.load_state_dict(state)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", AccumulationWarning)
+            for part, state in zip(self.parts, states, strict=True):
+                part.load_state_dict(state)
+        told = [feed for feed in self.feeds if feed.kind == "planned" and feed.contract.replay]
+        assert [str(w.message).count("saved as a count") for w in caught] == [1] * len(told)
         for feed in self.feeds:
             feed.note_resume()
+        return told
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
