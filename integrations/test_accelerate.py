@@ -12,7 +12,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
 
-from accumctx import accumulate, wrap
+from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
 from tests.support.launch import assert_passes, cases_of, over
 from tests.support.oracle import (
     assert_same,
@@ -115,9 +115,26 @@ def train_with_prepared_scheduler(accelerator):
     return model
 
 
+def case_prepared_scheduler_is_right_on_one_rank_and_warned_of_on_two():
+    if ranks() == 1:
+        assert_same(train_with_prepared_scheduler(make_accelerator()), wanted(schedule=decay))
+    else:
+        with pytest.warns(AccumulationWarning, match="scheduler"):
+            train_with_prepared_scheduler(make_accelerator())
+
+
 def case_prepared_scheduler_that_is_told_to_step_once():
     accelerator = make_accelerator(step_scheduler_with_optimizer=False)
     assert_same(train_with_prepared_scheduler(accelerator), wanted(schedule=decay))
+
+
+def case_its_own_accumulation_left_in_is_reported():
+    accelerator = make_accelerator(gradient_accumulation_steps=4)
+    model, optimizer, train = prepared(accelerator, samples=48)
+    with pytest.raises((AccumulationError, AccumulationWarning)):  # warnings are errors here
+        for batch in train:
+            with accelerator.accumulate(model):
+                train_on(model, train, batch, optimizer)
 
 
 def run_and_save(loader, shuffle, checkpoint=None):

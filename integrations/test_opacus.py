@@ -5,7 +5,7 @@ import torch
 from opacus import PrivacyEngine
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 
-from accumctx import accumulate, wrap
+from accumctx import AccumulationWarning, accumulate, wrap
 from tests.support.oracle import assert_same, errors, make_loader, make_model, sgd
 
 
@@ -55,6 +55,11 @@ def test_sums_give_the_big_batch_with_noise_and_accounting_once_a_window():
     found = Private(4, "sum").accumulated(2)
     assert_same_run(found, Private(8, "sum").plain())
     assert found.engine.accountant.history == [(0.5, 1 / 3, 3)]
+
+
+def test_means_are_warned_of_with_the_way_that_is_exact():
+    with pytest.warns(AccumulationWarning, match='reduction="sum"'):
+        Private(4, "mean").accumulated(2)
 
 
 @pytest.mark.parametrize("poisson", [False, True])

@@ -1,7 +1,8 @@
 """Schedule-free optimizers also move the weights in `train()` and `eval()`."""
 
 import pytest
-from schedulefree import AdamWScheduleFree, SGDScheduleFree
+import torch
+from schedulefree import AdamWScheduleFree, ScheduleFreeWrapper, SGDScheduleFree
 
 from accumctx import accumulate, wrap
 from tests.support.oracle import assert_same, make_loader, make_model, sample_loss
@@ -9,6 +10,7 @@ from tests.support.oracle import assert_same, make_loader, make_model, sample_lo
 OPTIMIZERS = {
     "sgd": lambda params: SGDScheduleFree(params, lr=0.1, warmup_steps=2),
     "adamw": lambda params: AdamWScheduleFree(params, lr=0.01, warmup_steps=2),
+    "wrapper": lambda params: ScheduleFreeWrapper(torch.optim.SGD(params, lr=0.1), momentum=0.9),
 }
 
 

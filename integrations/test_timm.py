@@ -50,3 +50,15 @@ def test_step_update_with_the_global_step(schedulers):
                 micro.step(optimizer)
             scheduler.step_update(train.state.global_step)
     assert_same(model, wanted)
+
+
+def test_micro_step_refuses_one_before_anything_moves(schedulers):
+    model, train = make_model(), wrap(make_loader(8, 4), 2)
+    optimizer = sgd(model)
+    scheduler = cosine(schedulers, optimizer, 6)
+    with pytest.raises(TypeError, match=r"step_update\(train.state.global_step\)"):
+        for batch in train:
+            with accumulate(model, train) as micro:
+                micro.backward(sample_loss(model, batch))
+                micro.step(optimizer, scheduler)
+    assert_same(model, make_model())
