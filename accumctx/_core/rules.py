@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Protocol, SupportsIndex, get_args
 
@@ -149,11 +150,22 @@ class CountRule(WindowRule):
         """How many full windows `batches` make, and how many batches are left over."""
         if isinstance(self._steps, int):
             return divmod(batches, self._steps)
-        windows = 0
-        while batches and (steps := self.steps(global_step + windows)) <= batches:
-            batches -= steps
-            windows += 1
-        return windows, batches
+        if not batches:
+            return 0, 0
+        # The first size is part of the question, for a function that reads a changing setting.
+        question = batches, global_step, self.steps(global_step)
+        if question not in self._walked:
+            windows = 0
+            while batches and (steps := self.steps(global_step + windows)) <= batches:
+                batches -= steps
+                windows += 1
+            self._walked[question] = windows, batches
+        return self._walked[question]
+
+    @functools.cached_property
+    def _walked(self) -> dict[tuple[int, int, int], tuple[int, int]]:
+        """Answers of `full_windows`, as a loop may ask for len() or total_steps() on each batch."""
+        return {}
 
     @override
     def total_steps(self, length: int, epochs: int) -> int:

@@ -56,3 +56,24 @@ def test_asking_for_lengths_on_every_batch_plans_each_epoch_once():
         assert len(loader) == len(sampler) == 40
         loader.state_dict()
     assert lengths.reads - one_plan == 3 * one_plan  # the pass, and the counts of two epochs
+
+
+def test_asking_for_totals_on_every_batch_walks_a_ramp_once():
+    def calls_for_each_batch(batches):
+        calls, parameter = [], torch.ones(1, requires_grad=True)
+        loader = wrap(range(batches), lambda step: calls.append(step) or 1 + step % 2, tail="drop")
+        for _ in loader:
+            with accumulate([parameter], loader) as micro:
+                micro.backward(parameter.sum(), 1)
+            assert (len(loader), loader.total_steps(2)) == (batches, batches * 4 // 3)
+        return len(calls) / batches
+
+    assert calls_for_each_batch(240) < 1.5 * calls_for_each_batch(30)
+
+
+def test_total_steps_follows_a_setting_that_its_function_reads():
+    settings = {"steps": 2}
+    loader = wrap(range(12), lambda step: settings["steps"])
+    assert loader.total_steps() == 6
+    settings["steps"] = 3
+    assert loader.total_steps() == 4
