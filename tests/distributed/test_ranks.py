@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from accumctx._distributed.ranks import collective_device
-from tests.distributed.cases import ddp, ddp_faults, four, nccl, resume, sharded
+from tests.distributed.cases import ddp, ddp_faults, four, resume, sharded
 from tests.support.launch import assert_passes, cases_of
 
 needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 does not run on its CPU")
@@ -37,12 +37,6 @@ def test_sharded(case):
 )
 def test_four_ranks(case):
     assert_passes(four, case, 4)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("case", cases_of(nccl))
-def test_nccl(case):
-    assert_passes(nccl, case, min(torch.cuda.device_count(), 2), "nccl")
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,14 @@ import traceback
 import warnings
 from datetime import timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from accumctx import AccumulationWarning
+from tests.support import stand_in
 from tests.support.project import ROOT
 
 CASE_TIMEOUT = timedelta(seconds=30)
@@ -41,16 +43,24 @@ def over(*arguments):
     return mark
 
 
+class Job(NamedTuple):
+    """One case of one module, and the backend of its process group if it has one."""
+
+    module: str
+    case: str
+    backend: str | None
+
+
 @functools.cache
-def launch(module_name, ranks, backend):
-    """Each rank's log, and its {case: traceback or None}."""
+def launch(jobs, ranks, device):
+    """Each rank's log, and an (outcome, details) for each job that the rank got through."""
     with tempfile.TemporaryDirectory() as folder:
         folder, processes = Path(folder), []
+        (folder / "jobs.json").write_text(json.dumps(jobs))
         for rank in range(ranks):
-            command = [sys.executable, "-m", __name__, module_name, folder, str(rank), str(ranks)]
+            command = [sys.executable, "-m", __name__, folder, str(rank), str(ranks), device]
             with open(folder / f"{rank}.log", "w") as log:
-                options = {"cwd": ROOT, "stdout": log, "stderr": log}
-                processes.append(subprocess.Popen([*command, backend], **options))
+                processes.append(subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log))
         try:
             for process in processes:
                 process.wait(LAUNCH_TIMEOUT)
@@ -64,48 +74,75 @@ def launch(module_name, ranks, backend):
         return [
             (
                 path.with_suffix(".log").read_text(),
-                json.loads(path.read_text() if path.exists() else "{}"),
+                dict(zip(jobs, json.loads(path.read_text()), strict=False))
+                if path.exists()
+                else {},
             )
             for path in reports
         ]
 
 
-def assert_passes(module, case, ranks, backend="gloo"):
-    faults = [
-        f"rank {rank}: " + results.get(case, f"never finished this case\n{log[-2000:]}")
-        for rank, (log, results) in enumerate(launch(module.__name__, ranks, backend))
-        if results.get(case, "") is not None
-    ]
+def assert_job_passes(job, jobs, ranks, device):
+    """All of `jobs` run when the first of them is asked for."""
+    faults, skips = [], []
+    for rank, (log, results) in enumerate(launch(jobs, ranks, device)):
+        outcome, details = results.get(job, ("failed", f"never finished this case\n{log[-2000:]}"))
+        if outcome == "failed":
+            faults.append(f"rank {rank}: {details}")
+        elif outcome == "skipped":
+            skips.append(details)
     if faults:
         pytest.fail("\n".join(faults), pytrace=False)
+    if skips:
+        pytest.skip(skips[0])
 
 
-def main(module_name, folder, rank, ranks, backend):
+def assert_passes(module, case, ranks):
+    """On the CPU, in one launch for the module."""
+    jobs = {name: Job(module.__name__, name, "gloo") for name in cases_of(module)}
+    assert_job_passes(jobs[case], tuple(jobs.values()), ranks, "cpu")
+
+
+def outcome_of(job):
+    torch.manual_seed(0)
+    try:
+        case = cases_of(importlib.import_module(job.module))[job.case]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", category=AccumulationWarning)
+            case()
+        if job.backend:
+            dist.barrier()
+    except pytest.skip.Exception as skip:
+        return "skipped", skip.msg
+    except BaseException:
+        return "failed", traceback.format_exc()
+    return "passed", ""
+
+
+def main(folder, rank, ranks, device):
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    os.environ["CASE_FOLDER"] = folder
+    os.environ.update(CASE_FOLDER=str(folder), CASE_DEVICE=device)
     torch.set_num_threads(1)
-    if backend == "nccl":
-        torch.cuda.set_device(int(rank))
-    results = {}
-    for number, (name, case) in enumerate(cases_of(importlib.import_module(module_name)).items()):
-        # A new group for each case, so that one that fails cannot wedge the rest.
-        store = dist.FileStore(f"{folder}/store{number}", int(ranks))
-        dist.init_process_group(
-            backend, store=store, rank=int(rank), world_size=int(ranks), timeout=CASE_TIMEOUT
-        )
-        torch.manual_seed(0)
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", category=AccumulationWarning)
-                case()
-            dist.barrier()
-            results[name] = None
-        except BaseException:
-            results[name] = traceback.format_exc()
-        Path(f"{folder}/{rank}.json").write_text(json.dumps(results))
-        dist.destroy_process_group()
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    elif device == stand_in.NAME:
+        stand_in.install()
+    jobs, results = [Job(*job) for job in json.loads((folder / "jobs.json").read_text())], []
+    for module in {job.module for job in jobs}:
+        importlib.import_module(module)  # before any group's timeout is running
+    for number, job in enumerate(jobs):
+        if job.backend:
+            # A new group for each case, so that one that fails cannot wedge the rest.
+            store = dist.FileStore(f"{folder}/store{number}", ranks)
+            dist.init_process_group(
+                job.backend, store=store, rank=rank, world_size=ranks, timeout=CASE_TIMEOUT
+            )
+        results.append(outcome_of(job))
+        (folder / f"{rank}.json").write_text(json.dumps(results))
+        if job.backend:
+            dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
