@@ -20,14 +20,25 @@ def batches_for(window, steps=4):
     return list(itertools.islice(itertools.cycle(BATCHES), (window - 1) * steps + len(BATCHES)))
 
 
-def loop(meddle, where, *, steps=4, model=None, style="micro", optimizer=None, window=1, only=None):
+def loop(
+    meddle,
+    where,
+    *,
+    steps=4,
+    model=None,
+    style="micro",
+    optimizer=None,
+    window=1,
+    only=None,
+    move=list,
+):
     """The ordinary loop, with `meddle(model, optimizer, batch)` called at one point in it.
 
     The meddling begins with `window`. It comes on every batch from there on, or just once, `only`
-    batches after that window's first.
+    batches after that window's first. `move` is given the batches, to put them on a device.
     """
     model = make_model() if model is None else model
-    loader, raw = wrap(batches_for(window, steps), steps), optimizer or sgd(model)
+    loader, raw = wrap(move(batches_for(window, steps)), steps), optimizer or sgd(model)
     gated = loader.gate(raw) if style == "gated" else None
 
     def at(point):

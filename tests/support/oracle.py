@@ -109,7 +109,7 @@ def train(loader, passes=1, model=None, *, schedule=None, **options):
 def flat(tensors):
     tensors = tensors.parameters() if isinstance(tensors, nn.Module) else tensors
     whole = [t.full_tensor() if hasattr(t, "full_tensor") else t for t in tensors]
-    return torch.cat([tensor.detach().to_dense().flatten().double().cpu() for tensor in whole])
+    return torch.cat([tensor.detach().to_dense().flatten().cpu().double() for tensor in whole])
 
 
 def distance(found, wanted):

@@ -10,7 +10,7 @@ Installing it changes a process for good, so only the processes of `launch` do t
 
 from torch.utils import backend_registration
 
-from tests.support.stand_in import backend, collectives, kernels, memory
+from tests.support.stand_in import autocast, backend, collectives, kernels, memory
 
 NAME = memory.NAME
 AVAILABLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
@@ -21,4 +21,4 @@ def install():
     backend_registration._setup_privateuseone_for_python_backend(NAME, backend.DeviceModule())
     backend.allow_generators()
     memory.teach_storages()
-    LIBRARIES.extend([kernels.register(), collectives.register()])
+    LIBRARIES.extend([kernels.register(), collectives.register(), *autocast.register()])
