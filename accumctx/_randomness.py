@@ -1,10 +1,10 @@
-"""Saving, setting and forking the global random generators of torch (CPU), Python and NumPy."""
+"""Saving, setting and forking the global random generators of torch, Python and NumPy."""
 
 from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -12,19 +12,33 @@ from typing import Any
 import torch
 
 
+class SavedGenerators:
+    """The states of torch's generators for the CPU and for `devices`, to be restored at will.
+
+    It is cheap enough for every forward, and does not wait for a device, as torch keeps a device's
+    seed and offset on the host. `forked` covers Python's and NumPy's generators as well.
+    """
+
+    def __init__(self, devices: Iterable[torch.device] = ()) -> None:
+        self._cpu_state = torch.get_rng_state()
+        self._device_states = {
+            device: torch.get_device_module(device).get_rng_state(device)
+            for device in _accelerators(devices)
+        }
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu_state)
+        for device, state in self._device_states.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
 def get_state(*, beyond_torch: bool) -> dict[str, Any]:
-    """The generators' states, as data that `torch.load(weights_only=True)` accepts.
+    """The host's generators' states, as data that `torch.load(weights_only=True)` accepts.
 
     Python's and NumPy's add some kilobytes to a checkpoint, so they are taken only on request.
     Checkpoints hold these keys.
     """
-    state: dict[str, Any] = {"torch": torch.get_rng_state()}
-    if beyond_torch:
-        state["python"] = random.getstate()
-        if (numpy_random := _numpy_random()) is not None:
-            algorithm, key, *rest = numpy_random.get_state()
-            state["numpy"] = (algorithm, key.tolist(), *rest)
-    return state
+    return {"torch": torch.get_rng_state(), **(_state_beyond_torch() if beyond_torch else {})}
 
 
 def set_state(state: Mapping[str, Any]) -> None:
@@ -37,22 +51,39 @@ def set_state(state: Mapping[str, Any]) -> None:
         numpy_random.set_state(state["numpy"])
 
 
-def seed(number: int) -> None:
-    """Seed all three generators. Unlike `torch.manual_seed`, it leaves accelerators alone."""
+def seed(number: int, devices: Iterable[torch.device] = ()) -> None:
+    """Seed what `forked` restores. Unlike `torch.manual_seed`, it leaves other devices alone."""
     torch.default_generator.manual_seed(number)
+    for device in _accelerators(devices):
+        state = torch.Generator(device).manual_seed(number).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
     random.seed(number)
     if (numpy_random := _numpy_random()) is not None:
         numpy_random.seed(number)
 
 
 @contextmanager
-def forked() -> Iterator[None]:
-    """Undo, on leaving, whatever was drawn from or done to the generators inside."""
-    before = get_state(beyond_torch=True)
+def forked(devices: Iterable[torch.device] = ()) -> Iterator[None]:
+    """Undo, on leaving, whatever was done inside to the generators of the host and of `devices`."""
+    of_torch, others = SavedGenerators(devices), _state_beyond_torch()
     try:
         yield
     finally:
-        set_state(before)
+        of_torch.restore()
+        set_state(others)
+
+
+def _state_beyond_torch() -> dict[str, Any]:
+    state: dict[str, Any] = {"python": random.getstate()}
+    if (numpy_random := _numpy_random()) is not None:
+        algorithm, key, *rest = numpy_random.get_state()
+        state["numpy"] = (algorithm, key.tolist(), *rest)
+    return state
+
+
+def _accelerators(devices: Iterable[torch.device]) -> set[torch.device]:
+    """Those with a generator of their own."""
+    return {device for device in devices if device.type not in ("cpu", "meta")}
 
 
 def _numpy_random() -> ModuleType | None:
