@@ -14,8 +14,8 @@ from ._torch import local
 class SavedValues:
     """Copies of some dense tensors, each on its own device, which can be restored many times.
 
-    Saving and restoring each take one `foreach` call for a device and dtype, and never wait for
-    the device. A tensor that is given twice is copied once.
+    On an accelerator, saving and restoring each take one `foreach` call for a dtype, and never
+    wait for the device. A tensor that is given twice is copied once.
     """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -31,10 +31,20 @@ class SavedValues:
 
     def restore(self) -> None:
         for group, copies in self._groups:
-            torch._foreach_copy_(group, copies)
+            if group[0].is_cpu:
+                _write_if_changed(group, copies)
+            else:
+                torch._foreach_copy_(group, copies)
         for tensor, data in self._originals:
             # A forward may assign to `.data`, and quantization observers resize their buffers.
             tensor.data = data
+
+
+def _write_if_changed(tensors: list[Tensor], copies: list[Tensor]) -> None:
+    """A write to a table from `np.load(path, mmap_mode="r")` would end the process."""
+    for tensor, values in zip(tensors, copies, strict=True):
+        if not torch.equal(tensor, values):
+            tensor.copy_(values)
 
 
 def writable(tensor: Tensor) -> Tensor:

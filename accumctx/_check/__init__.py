@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, SupportsIndex
 
 from torch import nn
@@ -63,18 +63,21 @@ def check(
     """
     # These rest on private parts of torch. If one of those moves, only `check` should fail.
     from .diagnosis import explain, split_error, tolerance_for
+    from .restoring import frozen_base
     from .trials import Trial
 
     size, items = integer("batch_size", batch_size), _as_list(samples)
     micro_batches = [items[start : start + size] for start in range(0, len(items), size)]
     trial = Trial(_checked(model), loss_fn, micro_batches, collate_fn or default_collate)
-    error, tolerance = split_error(trial), tolerance_for(trial)
-    ok = error <= tolerance
+    with frozen_base(trial.model, lambda base: replace(trial, base=base).whole()) as base:
+        trial = replace(trial, base=base)
+        error, tolerance = split_error(trial), tolerance_for(trial)
+        ok = error <= tolerance
+        causes, remark = ({}, "") if ok else explain(trial, tolerance)
     headline = (
         f"{len(items)} samples in micro-batches of {size} {'match' if ok else 'differ from'} the "
         f"big batch: relative error {error:.1e}, tolerance {tolerance:.0e}."
     )
-    causes, remark = ({}, "") if ok else explain(trial, tolerance)
     findings = [f"{cause}: {text}" for cause, text in causes.items()]
     if remark:
         findings.append(remark)

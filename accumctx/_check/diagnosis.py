@@ -11,15 +11,11 @@ import torch
 from torch import Tensor
 
 from .._guards.advice import BATCH_NORM_REMEDY, listed
-from .trials import Trial, model_in_float64
+from .trials import Trial
+from .widening import model_in_float64
 
 # Coarsest first. Each is well above what rounding gives a correct model with a short window.
-_TOLERANCES = (
-    (torch.bfloat16, 1e-2),
-    (torch.float16, 2e-3),
-    (torch.float32, 1e-4),
-    (torch.float64, 1e-9),
-)
+_TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4, torch.float64: 1e-9}
 _FIT_COORDINATES = 1 << 16  # of each micro-batch's gradient, kept for fitting weights
 
 
@@ -37,7 +33,22 @@ def split_error(trial: Trial) -> float:
 def tolerance_for(trial: Trial) -> float:
     """By the coarsest dtype that gradients pass through, as under autocast."""
     dtypes = trial.observe().dtypes | {p.dtype for p in trial.model.parameters() if p.requires_grad}
-    return next((limit for dtype, limit in _TOLERANCES if dtype in dtypes), 1e-4)
+    coarsest = next((dtype for dtype in _TOLERANCES if dtype in dtypes), torch.float32)
+    if coarsest is torch.float32 and _rounds_like_tf32(trial):
+        coarsest = torch.float16  # which has as many digits
+    return _TOLERANCES[coarsest]
+
+
+def _rounds_like_tf32(trial: Trial) -> bool:
+    """Whether an accelerator keeps far fewer digits in this backward than float32 has.
+
+    It is measured, since torch's switches only allow TF32, and the device and the kernel decide.
+    A scale that is no power of two makes every number round differently.
+    """
+    if all(device.type == "cpu" for device in trial.devices):
+        return False
+    rounding = _distance(trial.whole(scale=0.7).gradient, trial.whole().gradient)
+    return _TOLERANCES[torch.float32] / 10 < rounding < _TOLERANCES[torch.float16]
 
 
 def explain(trial: Trial, tolerance: float) -> tuple[dict[str, str], str]:
@@ -109,8 +120,9 @@ def _explain_nonfinite(gradient: Tensor) -> tuple[dict[str, str], str]:
 
 def _more_precise(trial: Trial) -> tuple[Trial, float]:
     """The trial in float64 or, failing that, with gradients summed in float32; and its error."""
-    with suppress(RuntimeError, TypeError):  # the loss fixes a dtype, or the model cannot be copied
-        wide = replace(trial, model=model_in_float64(trial.model), double_inputs=True)
+    # The loss may fix a dtype, the model may not be copyable, or the device may have no float64.
+    with suppress(RuntimeError, TypeError):
+        wide = replace(trial, model=model_in_float64(trial.model, trial.base), double_inputs=True)
         gradient = wide.whole().gradient
         if gradient.any():  # else loss_fn ignores the model that it is given
             return wide, _distance(wide.split(), gradient)

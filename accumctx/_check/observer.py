@@ -37,14 +37,14 @@ class Observer(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = dict(kwargs or {}), op.__name__
         is_random = torch.Tag.nondeterministic_seeded in op.tags
-        if is_random:
-            # A fused dropout, attention or RNN kernel is tagged as random even at a rate of 0.
-            named = dict(zip(argument_names(op), args, strict=False)) | kwargs
-            rate = _dropout_argument(name)
-            if "attention" in name or rate in named:
-                is_random = bool(named.get(rate))
-                if is_random and self._pin:
-                    args, kwargs = (), named | {rate: 0.0}
+        # A fused dropout, attention or RNN kernel is tagged as random even at a rate of 0. Its
+        # backward may not be tagged at all, though it takes the rate and makes the mask again.
+        rate, names = _dropout_argument(name), argument_names(op)
+        if rate in names:
+            named = dict(zip(names, args, strict=False)) | kwargs
+            is_random = bool(named.get(rate))
+            if is_random and self._pin:
+                args, kwargs = (), named | {rate: 0.0}
         result = op(*args, **kwargs)
         if is_random:
             self.random_layers[self._running[-1]] = None
@@ -61,9 +61,9 @@ def argument_names(op: Any) -> list[str]:
 
 def _dropout_argument(op_name: str) -> str:
     """What this operator calls its dropout rate, if it has one."""
-    if "dropout" in op_name:
-        return "p"
-    return "dropout_p" if "attention" in op_name else "dropout"
+    if "attention" in op_name:
+        return "dropout_p"
+    return "p" if "dropout" in op_name else "dropout"
 
 
 def _pinned(op_name: str, drawn: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from .. import _randomness
 from .._arguments import as_weight
@@ -22,6 +20,7 @@ from .._norms import batch_norms
 from .._torch import BatchNorm, leaves_of
 from . import restoring
 from .observer import Observer
+from .widening import WideBase, batch_in_float64
 
 
 class Outcome(NamedTuple):
@@ -47,18 +46,22 @@ class Trial:
     loss_fn: Callable[[Any, Any], Any]
     micro_batches: list[list[Any]]  # the samples of each
     collate_fn: Callable[[list[Any]], Any]
+    base: restoring.Base = frozenset()
     seed: int = 0
     pin_randomness: bool = False  # this also resets buffers between micro-batches
     freeze_norms: bool = False  # BatchNorm acts as in eval() mode
-    double_inputs: bool = False  # batches are cast to float64
+    double_inputs: bool = False  # batches are cast to float64, and so is the base at each use
     sum_dtype: torch.dtype | None = None
 
-    def whole(self, samples: list[Any] | None = None) -> Outcome:
-        """Run `samples`, or else all of them, as one batch in plain PyTorch."""
+    def whole(self, samples: list[Any] | None = None, *, scale: float = 1.0) -> Outcome:
+        """Run `samples`, or else all of them, as one batch in plain PyTorch.
+
+        The backward runs at `scale` times its size, which changes only how it rounds.
+        """
         with self._conditions() as (compute, _):
             loss = compute(self.samples if samples is None else samples)[0]
-            loss.backward()  # type: ignore[no-untyped-call]
-            return Outcome(self._gradient(), float(loss.detach()))
+            (loss * scale).backward()  # type: ignore[no-untyped-call]
+            return Outcome(self._gradient() / scale, float(loss.detach()))
 
     def split(self) -> Tensor:
         """The gradient through accumctx."""
@@ -89,6 +92,10 @@ class Trial:
     def samples(self) -> list[Any]:
         return [sample for samples in self.micro_batches for sample in samples]
 
+    @property
+    def devices(self) -> set[torch.device]:
+        return {tensor.device for tensor in (*self.model.parameters(), *self.model.buffers())}
+
     def _gradient(self) -> Tensor:
         trained = [param for param in self.model.parameters() if param.requires_grad]
         grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
@@ -100,16 +107,13 @@ class Trial:
         self, *, observe: bool = False
     ) -> Iterator[tuple[Callable[[list[Any]], tuple[Tensor, float]], Observer]]:
         """Set the conditions up, and afterwards put back everything that a run can change."""
-        observer = Observer(self.pin_randomness)
+        observer, devices = Observer(self.pin_randomness), self.devices
         with ExitStack() as undo:
-            undo.enter_context(_randomness.forked())
-            devices = {param.device for param in self.model.parameters() if not param.is_cpu}
-            for device in devices:
-                undo.enter_context(torch.random.fork_rng([device], device_type=device.type))
+            undo.enter_context(_randomness.forked(devices))
             undo.enter_context(torch.enable_grad())
             if self.freeze_norms:
                 _freeze_norms(self.model, undo)
-            reset_model = restoring.remember(self.model)
+            reset_model = restoring.remember(self.model, self.base)
             undo.callback(reset_model)
             borrowed: set[Tensor] = set()
 
@@ -122,7 +126,7 @@ class Trial:
 
             def compute(samples: list[Any]) -> tuple[Tensor, float]:
                 if self.pin_randomness:
-                    _seed(self.seed, devices)
+                    _randomness.seed(self.seed, devices)
                     reset_model()
                 batch = self.collate_fn(list(samples))
                 if self.double_inputs:
@@ -132,23 +136,12 @@ class Trial:
                 return loss, weight
 
             borrow(self.model.parameters())
-            _seed(self.seed, devices)
+            _randomness.seed(self.seed, devices)
             if self.pin_randomness or observe:  # in backward too, where checkpoints draw again
                 undo.enter_context(observer)
+            if self.double_inputs and self.base:
+                undo.enter_context(WideBase(self.base))
             yield compute, observer
-
-
-def model_in_float64(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model).double()
-
-
-def batch_in_float64(batch: Any) -> Any:
-    """Cast its floating-point tensors, with a walk that is private to torch."""
-    return tree_map_only(Tensor, _doubled, batch)
-
-
-def _doubled(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def _unpack(result: Any, samples: int) -> tuple[Tensor, float]:
@@ -158,13 +151,6 @@ def _unpack(result: Any, samples: int) -> tuple[Tensor, float]:
             f"loss_fn must return a scalar that requires grad, or (loss, weight), got {loss!r}."
         )
     return loss, samples if weight is None else as_weight(weight)
-
-
-def _seed(seed: int, devices: set[torch.device]) -> None:
-    _randomness.seed(seed)
-    for device in devices:
-        state = torch.Generator(device).manual_seed(seed).get_state()
-        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def _freeze_norms(model: nn.Module, undo: ExitStack) -> None:

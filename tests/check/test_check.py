@@ -333,3 +333,10 @@ def test_dropout_inside_an_activation_checkpoint_hides_no_other_cause(reentrant)
     first, _, last = make_model()
     report = check(Recomputed(first, nn.Sequential(nn.Dropout(0.3), last)), token_loss, DATA, 4)
     assert report.causes == ["randomness", "weight"]
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_table_that_is_mapped_read_only(tmp_path):
+    np.save(file := tmp_path / "table.npy", np.ones(3))
+    (model := make_model()).register_buffer("table", torch.from_numpy(np.load(file, "r")))
+    assert_report(check(model, token_loss, DATA, 4), ["weight"])

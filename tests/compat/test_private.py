@@ -10,7 +10,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from accumctx import _torch
 from accumctx._check.observer import argument_names
-from accumctx._check.trials import batch_in_float64
+from accumctx._check.widening import batch_in_float64
 from accumctx._core.model import survey
 from accumctx._core.optimizers import note_optimizer_called
 from accumctx._core.scalers import overflow_flags
