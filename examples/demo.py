@@ -2,7 +2,8 @@
 
 Trains a small byte-level language model on paragraphs of Python's own help text: as the plain big
 batch, at two splits through accumctx, and with the usual `loss / steps` loop. Then it prints how
-far each run ends from the big batch. It works in float64, so that rounding hides nothing.
+far each run ends from the big batch. It uses an accelerator if there is one, and float64 if
+the device has that, so that rounding hides nothing.
 """
 
 import argparse
@@ -22,6 +23,14 @@ from accumctx import WindowSampler, accumulate, wrap
 WINDOW = 64  # samples in each update
 MAX_BYTES = 384  # in a sample
 IGNORED = -100
+DEVICE = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+
+
+def widest_dtype():
+    try:
+        return torch.ones(1, dtype=torch.float64, device=DEVICE).dtype
+    except (TypeError, RuntimeError):  # as on MPS
+        return torch.float32
 
 
 def read_text(path, encoding=None):
@@ -80,12 +89,12 @@ class ByteModel(nn.Module):
 
 def set_up():
     torch.manual_seed(0)
-    model = ByteModel().double()
+    model = ByteModel().to(DEVICE, widest_dtype())
     return model, torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
 
 
 def token_loss(model, inputs, labels):
-    return F.cross_entropy(model(inputs).flatten(0, 1), labels.flatten())
+    return F.cross_entropy(model(inputs.to(DEVICE)).flatten(0, 1), labels.to(DEVICE).flatten())
 
 
 def with_accumctx(data, held_out, batch_size, lengths=None):
@@ -96,6 +105,7 @@ def with_accumctx(data, held_out, batch_size, lengths=None):
     curve = []
     for inputs, labels in train:
         with accumulate(model, train) as micro:
+            # The labels are still on the CPU, where counting them does not wait for the device.
             micro.backward(token_loss(model, inputs, labels), weight=(labels != IGNORED).sum())
             micro.step(optimizer, max_grad_norm=1.0)
         if micro.sync_gradients:
@@ -168,13 +178,14 @@ def main():
         parser.error(f"--updates must be 1 or more, got {args.updates}")
     data, held_out = load(args.text, args.updates, args.encoding)
     print(f"{len(data)} samples, {sum(len(sample) - 1 for sample in data)} bytes")
+    print(f"on {DEVICE}, in {widest_dtype()}")
 
     rows = []
     for name, run in all_runs(data, held_out).items():
         print(name, flush=True)
         start = time.perf_counter()
         model, curve = run()
-        weights = nn.utils.parameters_to_vector(model.parameters()).detach()
+        weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
         rows.append((name, time.perf_counter() - start, curve[-1], weights))
 
     print(f"\n{'run':42} {'seconds':>7}  {'last loss':>9}  distance from the big batch")

@@ -19,21 +19,24 @@ parser.add_argument("--epochs", type=int, default=20)
 args = parser.parse_args()
 
 torch.manual_seed(0)
+device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
 images, digits = load_digits(return_X_y=True)
 dataset = TensorDataset(torch.tensor(images / 16).float().view(-1, 1, 8, 8), torch.tensor(digits))
 train_set, test_set = random_split(dataset, [0.8, 0.2])
 model = nn.Sequential(
     nn.Conv2d(1, 16, 3), nn.GroupNorm(4, 16), nn.ReLU(), nn.Flatten(), nn.Linear(16 * 36, 10)
-)
+).to(device)
 
 
 def loss_fn(model, batch):
-    return F.cross_entropy(model(batch[0]), batch[1])
+    return F.cross_entropy(model(batch[0].to(device)), batch[1].to(device))
 
 
 @torch.no_grad()
 def accuracy():
-    right = sum((model(x).argmax(1) == y).sum() for x, y in DataLoader(test_set, 128))
+    right = sum(
+        (model(x.to(device)).argmax(1).cpu() == y).sum() for x, y in DataLoader(test_set, 128)
+    )
     return right / len(test_set)
 
 

@@ -31,7 +31,7 @@ parser.add_argument("--epochs", type=int, default=2)
 args = parser.parse_args()
 
 torch.manual_seed(0)
-device = "cuda" if torch.cuda.is_available() else "cpu"
+device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 lora = LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
 model = get_peft_model(AutoModelForCausalLM.from_pretrained(args.model), lora).to(device).train()
@@ -59,27 +59,32 @@ lengths = [len(tokens) for tokens, _ in dataset]
 sampler = WindowSampler(dataset, 16, lengths=lengths, max_tokens=256)
 train = wrap(DataLoader(dataset, batch_sampler=sampler, collate_fn=collate))
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-3)
+# On an accelerator, dropout draws from the device's own generator.
+generators = [torch] if device == "cpu" else [torch, torch.get_device_module(device)]
 
 
 def save():
     state = get_peft_model_state_dict(model), optimizer.state_dict(), train.state_dict()
-    torch.save([*state, torch.get_rng_state()], partial := args.checkpoint.with_suffix(".partial"))
+    rngs = [generator.get_rng_state() for generator in generators]
+    torch.save([*state, rngs], partial := args.checkpoint.with_suffix(".partial"))
     os.replace(partial, args.checkpoint)
 
 
 if args.checkpoint.exists():
-    adapter, moments, place, rng = torch.load(args.checkpoint, "cpu", weights_only=True)
+    adapter, moments, place, rngs = torch.load(args.checkpoint, "cpu", weights_only=True)
     set_peft_model_state_dict(model, adapter)
     optimizer.load_state_dict(moments)
     train.load_state_dict(place)
-    torch.set_rng_state(rng)
+    for generator, rng in zip(generators, rngs, strict=False):
+        generator.set_rng_state(rng)
 
 with tqdm(total=train.total_steps(args.epochs), initial=train.state.global_step) as bar:
     for _ in range(train.state.epoch, args.epochs):
         for tokens, labels in train:
             with accumulate(model, train) as micro:
                 loss = model(input_ids=tokens.to(device), labels=labels.to(device)).loss
-                # The model shifts the labels, so the first is never scored.
+                # The model shifts the labels, so the first is never scored. They are counted on
+                # the CPU, where the count does not wait for the device.
                 micro.backward(loss, weight=(labels[:, 1:] != -100).sum())
                 micro.step(optimizer, max_grad_norm=1.0)
             if micro.sync_gradients:
@@ -88,5 +93,6 @@ with tqdm(total=train.total_steps(args.epochs), initial=train.state.global_step)
             if micro.every(2):
                 save()
 
-total = sum(weights.double().sum().item() for weights in get_peft_model_state_dict(model).values())
+adapter = get_peft_model_state_dict(model)
+total = sum(weights.cpu().double().sum().item() for weights in adapter.values())
 print(f"{train.state.global_step} updates; sum of the adapter's weights: {total!r}")

@@ -23,14 +23,15 @@ def real_points():
 
 
 torch.manual_seed(0)
-generator = nn.Linear(4, 2)
-discriminator = nn.Sequential(nn.Linear(2, 64), nn.LeakyReLU(0.2), nn.Linear(64, 1))
+device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+generator = nn.Linear(4, 2).to(device)
+discriminator = nn.Sequential(nn.Linear(2, 64), nn.LeakyReLU(0.2), nn.Linear(64, 1)).to(device)
 g_optimizer = torch.optim.Adam(generator.parameters(), lr=0.01, betas=(0.5, 0.99))
 d_optimizer = torch.optim.Adam(discriminator.parameters(), lr=0.01, betas=(0.5, 0.99))
 train = wrap(real_points(), steps=2)
 
 for real in train:
-    fake = generator(torch.randn(len(real), 4))
+    real, fake = real.to(device), generator(torch.randn(len(real), 4, device=device))
     with accumulate(discriminator, train) as d:
         d.backward(
             (F.softplus(-discriminator(real)) + F.softplus(discriminator(fake.detach()))).mean()
@@ -44,5 +45,5 @@ for real in train:
     if train.state.global_step == args.updates:
         break
 
-x, y = generator(torch.randn(4096, 4)).mean(0).tolist()
+x, y = generator(torch.randn(4096, 4, device=device)).mean(0).tolist()
 print(f"mean of the generated points: {x:.2f} {y:.2f}")

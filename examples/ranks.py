@@ -4,6 +4,8 @@ Prints the same loss curve on any number of ranks: run it again with --nproc-per
 of 13 divides by neither the ranks nor the micro-batch size, and the last one is short.
 """
 
+import os
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -13,12 +15,23 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from accumctx import WindowSampler, accumulate, wrap
 
-dist.init_process_group("gloo")
+# Each rank needs an accelerator of its own, and torch has no collectives for MPS.
+accelerators = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
+if accelerators >= int(os.environ["LOCAL_WORLD_SIZE"]) and not torch.backends.mps.is_available():
+    kind = torch.accelerator.current_accelerator().type
+    device = torch.device(kind, int(os.environ["LOCAL_RANK"]))
+    torch.get_device_module(device).set_device(device)
+    # On CUDA this is "cpu:gloo,cuda:nccl". With gloo, ranks add up weights on the CPU.
+    dist.init_process_group(f"cpu:gloo,{kind}:{dist.get_default_backend_for_device(device)}")
+else:
+    device = torch.device("cpu")
+    dist.init_process_group("gloo")
+
 torch.manual_seed(0)
 x = torch.randn(105, 8, dtype=torch.float64)
 dataset = TensorDataset(x, x.sum(1, keepdim=True).sin())
 model = DistributedDataParallel(
-    nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1)).double()
+    nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1)).to(device, torch.float64)
 )
 
 train = wrap(DataLoader(dataset, batch_sampler=WindowSampler(dataset, 13, batch_size=4)))
@@ -29,7 +42,7 @@ scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, train.total_step
 for _ in range(epochs):
     for inputs, targets in train:
         with accumulate(model, train) as micro:
-            micro.backward(F.mse_loss(model(inputs), targets))
+            micro.backward(F.mse_loss(model(inputs.to(device)), targets.to(device)))
             micro.step(optimizer, scheduler, max_grad_norm=1.0)
         if micro.every(4) and dist.get_rank() == 0:
             print(f"update {train.state.global_step:2}: loss {micro.window_loss:.10f}")

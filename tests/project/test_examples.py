@@ -24,7 +24,9 @@ def run(monkeypatch, capsys):
 def test_demo(run):
     output = run("demo.py", "--updates", 2)
     big, *ours, usual = (float(line.split()[-1]) for line in output.splitlines()[-4:])
-    assert big == 0 and max(ours) < 1e-10 and usual > 1e-4
+    assert (
+        big == 0 and max(ours) < (1e-10 if "in torch.float64" in output else 1e-6) and usual > 1e-4
+    )
     assert output.count("held-out loss, in mid-window") == 2
 
 
