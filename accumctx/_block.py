@@ -15,8 +15,8 @@ from typing_extensions import Self
 
 from . import _gate
 from ._arguments import as_inputs, as_loss, as_options, as_parts, as_weight
+from ._buffers import SavedValues
 from ._core import step
-from ._core.model import SavedStatistics
 from ._core.passes import TRAINED_ON
 from ._core.window import CLOSED, Options, Term
 from ._errors import AccumulationError, integer
@@ -92,7 +92,7 @@ class MicroBatch:
     _weight: float | None = None  # set by the first backward
     _may_reduce = False  # a backward in this block may average over ranks
     _switches: ExitStack | None = None  # closing it puts the wrappers' sync switches back
-    _statistics: SavedStatistics | None = None
+    _statistics: SavedValues | None = None
 
     def __init__(self, model: Any, loader: AccumulationLoader[Any], options: Options) -> None:
         self._run = loader._run
@@ -111,8 +111,8 @@ class MicroBatch:
         self._accumulator, self._window = accumulator, accumulator.window
         self._pass, self._turn = pass_, turn
         run.guards.block_entered(run, accumulator, turn, options)
-        if accumulator.model.norms:
-            self._statistics = SavedStatistics(accumulator.model)
+        if accumulator.model.norms:  # weight 0 is known only after the forward has moved them
+            self._statistics = SavedValues(accumulator.model.statistics())
         if accumulator.model.replicas.adapters:
             self._set_sync(turn.slot.closing)
         accumulator.enter_block(pass_, turn)

@@ -140,6 +140,7 @@ def rescale(grads: Iterable[Tensor], factor: float | Tensor) -> None:
             part = grad if type(grad) is Tensor else local(grad)
             groups[part.device, part.dtype].append(part)
         for (device, dtype), group in groups.items():
-            # In the group's own dtype, where that is exact enough, no tensor needs a cast.
-            wide = torch.promote_types(dtype.to_real(), torch.float32)
-            torch._foreach_mul_(group, factor.to(factor.device if factor.is_cpu else device, wide))
+            # The fast path needs a factor of the group's own dtype, so use one if that is exact.
+            real = dtype.to_real()
+            exact = real if factor.dtype is real else torch.promote_types(real, torch.float32)
+            torch._foreach_mul_(group, factor.to(factor.device if factor.is_cpu else device, exact))

@@ -14,6 +14,7 @@ from .._guesses.ownership import Ownership
 from .._guesses.stepping import Steps
 from .model import Model
 from .optimizers import Update, params_of
+from .own_memory import OwnMemory
 from .passes import OVERTAKEN, Pass
 from .progress import Turn
 from .window import CLOSED, GATHERING, Options, Term, Window
@@ -44,6 +45,9 @@ class Accumulator:
         self._outsiders = Outsiders()
         self._has_looked_outside = False
         self._seeds = _torch.Seeds()
+        self._own_memory = OwnMemory()
+        if any(param.grad is not None for param in model.params):
+            self._own_memory.note_premade_gradients()
 
     # Blocks
 
@@ -83,6 +87,8 @@ class Accumulator:
             for param in self.model.holders():  # the loop's own `zero_grad` may have left zeros
                 if param.grad is not None:
                     param.grad = None
+                    self._own_memory.note_premade_gradients()
+            self._own_memory.start_window(self.model.params)
         # In a window of one batch on one rank, any gradient is on the right scale by itself.
         if not window.begun and turn.slot.closing and self.model.replicas.ranks is None:
             return
@@ -119,6 +125,8 @@ class Accumulator:
             model.replicas.backward(term.loss, seed, term.retain_graph, term.inputs, model.params)
         elif seed is not None:
             _torch.backward(term.loss, seed, term.retain_graph, term.inputs)
+        if self._own_memory.is_needed:
+            self._own_memory.copy_new_gradients()
         if closing:
             window.finish_gradients()
         elif window.options.sum_dtype is not None:

@@ -111,6 +111,11 @@ class Model:
             self._graph_uses_fp16 = passes_through_fp16(loss)
         return self._graph_uses_fp16 or self.trains_dtype(torch.float16)
 
+    def statistics(self) -> list[Tensor]:
+        """The running statistics that a forward would now move."""
+        buffers = [b for norm in self.norms if norm.training for b in norm.buffers(recurse=False)]
+        return [buffer for buffer in buffers if not nn.parameter.is_lazy(buffer)]
+
     def name(self, param: Tensor) -> str:
         """What a message calls one of the model's parameters."""
         for root in self.roots:
@@ -118,25 +123,6 @@ class Model:
                 if found is param:
                     return name
         return describe(param)
-
-
-class SavedStatistics:
-    """The running statistics, copied as weight 0 is known only after a forward has moved them."""
-
-    def __init__(self, model: Model) -> None:
-        # `.data`, as putting values back must not invalidate a graph that saved these tensors.
-        self._buffers = [
-            buffer.data
-            for norm in model.norms
-            if norm.training
-            for buffer in norm.buffers(recurse=False)
-            if not nn.parameter.is_lazy(buffer)
-        ]
-        self._values = [buffer.clone() for buffer in self._buffers]
-
-    def restore(self) -> None:
-        for buffer, values in zip(self._buffers, self._values, strict=True):
-            buffer.copy_(values)
 
 
 def describe(param: Tensor) -> str:

@@ -52,7 +52,7 @@ class Scalers:
         if any(id(flag) in old_flags for flag in overflow_flags(scaler, optimizer)):
             scaler.update()  # two loaders take turns with this optimizer, and the other has yet to
         if not overflow_flags(scaler, optimizer):  # else the loop has called unscale_ itself
-            _catch_up(accumulators, keys, scaler.get_scale())
+            _catch_up(accumulators, keys)
             scaler.unscale_(optimizer)
         flags = overflow_flags(scaler, optimizer)
         _share_overflow(flags, [param.grad for param in params])
@@ -86,10 +86,10 @@ def overflow_flags(scaler: Any, optimizer: object = None) -> list[Tensor]:
     ]
 
 
-def _catch_up(accumulators: list[Accumulator], keys: set[int], scale: float) -> None:
+def _catch_up(accumulators: list[Accumulator], keys: set[int]) -> None:
     """Another loader that shares the scaler may have updated it since these windows closed."""
     for each in accumulators:
-        if scale != each.window.scale:
+        if (scale := each.window.scale_now()) != each.window.scale:
             grads = [p.grad for p in each.model.params if id(p) in keys and p.grad is not None]
             rescale(grads, scale / each.window.scale)
 

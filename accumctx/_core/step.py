@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 
 from .._errors import AccumulationError
 from .._guesses.ownership import foreign_owners
-from .._torch import rescale, whole
+from .._torch import rescale
 from .accumulator import Accumulator
+from .norm import total_norm
 from .optimizers import Update, note_optimizer_called, params_by_id, params_of
 from .progress import Turn
 from .run import Run
@@ -112,9 +111,11 @@ def step(run: Run, turn: Turn, update: Update) -> bool | None:
 
     moves = any(w.weight for w in windows) and not any(w.phase is DROPPED for w in windows)
     if moves:
-        overflow = [flag for o in optimizers for flag in run.scalers.unscale(accumulators, o)]
-        finite = not any(flag.item() for flag in overflow)
-        moves = _clip_and_check(windows, params.values(), update) and finite
+        faults = [flag for o in optimizers for flag in run.scalers.unscale(accumulators, o)]
+        if update.max_grad_norm is not None or update.skip_nonfinite:
+            norm = _clip(windows, params.values(), update.max_grad_norm)
+            faults += [~norm.isfinite()] if update.skip_nonfinite else []
+        moves = not (faults and _any(faults))
 
     run.progress.count_window(turn)
     try:
@@ -162,31 +163,20 @@ def step_scheduler(run: Run, scheduler: Any, *args: Any, **kwargs: Any) -> None:
     run.guards.after_scheduler(scheduler)
 
 
-def _clip_and_check(windows: list[Window], params: Iterable[Tensor], update: Update) -> bool:
-    """Apply `max_grad_norm`. Returns False if `skip_nonfinite` forbids the update."""
-    if update.max_grad_norm is None and not update.skip_nonfinite:
-        return True
-    norm, grads = _total_norm(params)
-    if update.max_grad_norm is not None:
-        rescale(grads, (update.max_grad_norm / (norm + 1e-6)).clamp(max=1))
+def _any(flags: list[Tensor]) -> bool:
+    """With one wait for the device, however many flags there are."""
+    total: Any = sum(flag.to(flags[0].device) for flag in flags[1:])
+    return bool(flags[0] + total)
+
+
+def _clip(windows: list[Window], params: Iterable[Tensor], max_norm: float | None) -> Tensor:
+    """Returns the norm from before."""
+    norm, grads = total_norm(params)
+    if max_norm is not None:
+        rescale(grads, (max_norm / (norm + 1e-6)).clamp(max=1))
         for window in windows:
             window.note_grad_norm(norm)
-    return not update.skip_nonfinite or bool(norm.isfinite())
-
-
-def _total_norm(params: Iterable[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """The norm, and the gradients' values. Unlike torch's, it takes sparse and mixed ones."""
-    by_mesh: defaultdict[object, list[Tensor]] = defaultdict(list)
-    for param in params:
-        if (grad := param.grad) is not None:
-            if grad.is_sparse:
-                param.grad = grad.coalesce()
-                grad = param.grad.values()
-            mesh = None if type(grad) is Tensor else getattr(grad, "device_mesh", None)
-            by_mesh[mesh].append(grad)
-    norms = [whole(get_total_norm(grads)) for grads in by_mesh.values()]
-    norm = norms[0] if len(norms) == 1 else get_total_norm(norms)
-    return norm, [grad for grads in by_mesh.values() for grad in grads]
+    return norm
 
 
 def _zero_grad(optimizer: Optimizer) -> None:

@@ -19,7 +19,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from .._distributed.totals import Totals, Weighing
-from .._torch import HALVES, rescale, whole
+from .._torch import HALVES, rescale, version, whole
 from .model import Model
 from .progress import Turn
 
@@ -75,6 +75,7 @@ class Window:
     updated = False
     grad_norm: Tensor | None = None
     scale = 1.0  # the scaler's
+    _scale_read: tuple[object, float] = None, 1.0  # the scale tensor's write count, and its value
     _loss_kind: tuple[torch.dtype, torch.device | str] = torch.float32, "cpu"
 
     def __init__(self, model: Model, options: Options) -> None:
@@ -126,9 +127,18 @@ class Window:
             self.phase = OPEN
         if self.scaler is not None:
             self.scaler.scale(loss.detach())  # a scaler sets itself up at its first scale()
-            self.scale = self.scaler.get_scale()
+            self.scale = self.scale_now()
         elif self._model.replicas.ranks is not None:
             self.uses_fp16 = self._model.computes_in_fp16(loss)
+
+    def scale_now(self) -> float:
+        """The scaler's scale. Reading it makes the host wait, so only once for each value."""
+        scaler: Any = self.scaler
+        tensor = scaler._scale
+        writes = id(tensor), version(tensor)
+        if writes != self._scale_read[0] or tensor.is_inference():
+            self._scale_read = writes, scaler.get_scale()
+        return self._scale_read[1]
 
     def local_totals(self) -> Totals:
         if self.reduction is None:
@@ -150,7 +160,10 @@ class Window:
         """This rank's so far, and all ranks' once it has closed."""
         totals = self.global_totals or self.local_totals()
         loss = totals.loss / (_true_divisor(totals) or 1)
-        return torch.as_tensor(loss, dtype=self._loss_kind[0], device=self._loss_kind[1])
+        dtype, device = self._loss_kind
+        if isinstance(loss, Tensor):
+            return loss.to(device, dtype)
+        return torch.full((), loss, dtype=dtype, device=device)  # a copy would make the host wait
 
     # Divide
 
@@ -188,7 +201,7 @@ class Window:
             self.phase = READY
         replicas = self._model.replicas
         if totals.weight:
-            scale = self.scale if self.scaler is None else self.scaler.get_scale()
+            scale = self.scale if self.scaler is None else self.scale_now()
             # The wrappers will divide by the number of ranks themselves.
             self._set_divisor(_true_divisor(totals) / replicas.size, scale)
         # DDP can average only what is in `.grad`, at the price of a second rounding.

@@ -42,7 +42,7 @@ class FSDPAdapter(Adapter):
         self._records = [record for unit in units for record in unit.fsdp_params]
         self.params = [record.sharded_param for record in self._records]
         mesh = units[0].mesh_info.mesh  # data-parallel dimensions only
-        self.ranks = Ranks(mesh.get_all_groups(), _members(mesh), self.params[0].device)
+        self.ranks = Ranks(mesh.get_all_groups(), _members(mesh), units[0].device)
         for unit in units:
             if unit.mesh_info.mesh != mesh and _members(unit.mesh_info.mesh) != self.ranks.members:
                 raise AccumulationError(
@@ -50,6 +50,8 @@ class FSDPAdapter(Adapter):
                     "fits them all. Shard every unit over the same data-parallel ranks."
                 )
             divide_factor = getattr(unit, "gradient_divide_factor", None)
+            if getattr(unit, "reduce_scatter_reduce_op", None) is not None:  # in older releases
+                divide_factor = "a factor of the loop's own"
             if divide_factor not in (None, self.ranks.size):
                 raise AccumulationError(
                     f"FSDP divides gradients by {divide_factor}, not by its {self.ranks.size} "

@@ -35,9 +35,13 @@ class Occasion(enum.IntEnum):
     COUNTING_TOTAL_STEPS = 5
 
 
-def collective_device(config: str, preferred: torch.device | None) -> torch.device:
-    """The device for a group whose backends are `config`, such as "cpu:gloo,cuda:nccl"."""
-    types = [pair.split(":")[0] for pair in config.split(",")]
+def device_types(group: Any) -> list[str]:
+    """What a group has backends for. Its config can name one that it lacks, after a split."""
+    return [device.type for device in group._device_types]
+
+
+def collective_device(types: list[str], preferred: torch.device | None) -> torch.device:
+    """Where to exchange numbers that the host needs. On the CPU that waits for no device."""
     if "cpu" in types:
         return torch.device("cpu")
     if preferred is not None and preferred.type in types:
@@ -66,8 +70,12 @@ class Ranks:
         return cls([group], dist.get_process_group_ranks(group), device)
 
     def prefer(self, device: torch.device | None) -> None:
-        """Use the model's device for collectives, if the backend needs such a one."""
-        self.device = collective_device(dist.get_backend_config(self.groups[0]), device)
+        """Choose devices for the collectives, given the model's."""
+        types = device_types(self.groups[0])
+        self.device = collective_device(types, device)
+        # Numbers that the host does not need, such as the loss, are added up where they are.
+        on_both = device is not None and device.type in types and device.type != self.device.type
+        self.accelerator = device if on_both else None
 
     def gather(self, occasion: Occasion, record: Record) -> list[Record]:
         """Every rank's `record`, a named tuple of numbers, in rank order and as floats."""
@@ -83,7 +91,7 @@ class Ranks:
         ends_in_tensor = isinstance(values[-1], Tensor)
         row = [dist.get_rank(), occasion, *(values[:-1] if ends_in_tensor else values)]
         padding = [0] * (_WIDTH - len(row))
-        table = torch.tensor(row + padding, dtype=torch.float64, device=self.device)
+        table = self.from_host(row + padding)
         if ends_in_tensor:
             table[len(row)].copy_(values[-1])
         # A gather takes half the round trips of an all-reduce. Newer releases rename it.
@@ -117,7 +125,16 @@ class Ranks:
             first.setdefault(value, rank)
         return ", ".join(f"rank {rank}: {value}" for value, rank in first.items())
 
-    def average(self, tensor: Tensor) -> None:
+    def from_host(self, numbers: Sequence[float]) -> Tensor:
+        """The numbers on the collectives' device, without waiting for it."""
+        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        return tensor.to(self.device, non_blocking=True)
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """Replace `tensor` with the sum of all ranks', and return it."""
         for group in self.groups:
             dist.all_reduce(tensor, group=group)
-        tensor.div_(self.size)
+        return tensor
+
+    def average(self, tensor: Tensor) -> None:
+        self.add_up(tensor).div_(self.size)

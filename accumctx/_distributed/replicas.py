@@ -37,7 +37,15 @@ class Replicas:
         """The window's totals over all ranks. The numbers say which window, for them to compare."""
         if self.ranks is None:
             return local_totals
-        return gather_totals(self.ranks, WindowEnd(steps, place, model, False, *local_totals))
+        end = WindowEnd(steps, place, model, False, *local_totals)
+        if self.ranks.accelerator is None:
+            return gather_totals(self.ranks, end)
+        # The weights meet on the CPU, and taking the loss there would wait for the forward.
+        totals = gather_totals(self.ranks, end._replace(loss=0.0))
+        loss = torch.zeros((), dtype=torch.float64, device=self.ranks.accelerator)
+        own = local_totals.loss
+        loss += own.to(loss.device) if isinstance(own, Tensor) else own
+        return totals._replace(loss=self.ranks.add_up(loss))
 
     def largest(self, number: float) -> float:
         """The largest of the ranks' numbers, in mid-window."""

@@ -29,8 +29,7 @@ class GroupAdapter(Adapter):
             return
         # A parameter that no rank has used keeps None, so that weight decay leaves it alone.
         used_here = [float(param.grad is not None) for param in self.params]
-        used_anywhere = torch.tensor(used_here, device=self.ranks.device)
-        self.ranks.average(used_anywhere)
+        used_anywhere = self.ranks.add_up(self.ranks.from_host(used_here))
         for param, used in zip(self.params, used_anywhere.tolist(), strict=True):
             if used:
                 self._average(param)

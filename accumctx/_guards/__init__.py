@@ -99,7 +99,7 @@ class Guards(Observer):
             serials = {each.serial for each in run.accumulators.values()}  # it forgets idle ones
             self._models = {n: guards for n, guards in self._models.items() if n in serials}
             self._models[accumulator.serial] = _ModelGuards(self._advice)
-        self._models[accumulator.serial].gradients.start_window()
+        self._models[accumulator.serial].gradients.release()
         blocks.check_gradients_are_free(run, accumulator, turn)
 
     @override
@@ -108,6 +108,7 @@ class Guards(Observer):
     ) -> None:
         window = accumulator.window
         if window.phase is EMPTY:
+            self._models[accumulator.serial].gradients.start_window(thorough=accumulator.thorough)
             if accumulator.model.replicas.adapters:
                 ranks.check_settings(run, accumulator)
             self._advice.check_model(accumulator, turn.slot)

@@ -63,8 +63,8 @@ def check_weighing(window: Window, term: Term) -> None:
     if term.is_first and term.weight_is_given != window.weights_are_given:
         raise AccumulationError(
             "This window mixes given and omitted weights, which would weigh tokens against "
-            "samples. Pass weight= for every micro-batch or for none: for all, unless each loss is a "
-            "mean over its samples. weight=0 is always allowed."
+            "samples. Pass weight= for every micro-batch or for none: for all, unless each loss "
+            "is a mean over its samples. weight=0 is always allowed."
         )
 
 

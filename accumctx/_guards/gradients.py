@@ -11,6 +11,7 @@ from .._core.model import Model
 from .._core.window import OPEN, READY, UNUSABLE
 from .._errors import AccumulationError
 from .._torch import Stamp, has_values, outdated, stamp
+from .zeroing import ZeroWatch
 
 RAW_STEP = (
     "optimizer.step() ran in mid-window, on part of the window's gradient, so the run is not the "
@@ -26,6 +27,7 @@ _ZERO_GRAD = (
     "Remove the zero_grad() (micro.step zeroes, and each window starts from zero), or call it on "
     "`loader.gate(optimizer)`."
 )
+_LOST = f"so earlier micro-batches would be lost. {_ZERO_GRAD}"
 
 
 class GradientWatch:
@@ -39,13 +41,17 @@ class GradientWatch:
         self._latest: list[Stamp] = []  # as the latest backward left them
         self._first: list[Stamp] = []  # all of them, as the first to make any left them
         self._has_first = False
+        self._zeroing = ZeroWatch()
 
-    def start_window(self) -> None:
+    def start_window(self, *, thorough: bool) -> None:
         self.release()
         self._has_first = False
+        self._zeroing.start_window(thorough=thorough)
 
     def record(self, accumulator: Accumulator, *, closing: bool) -> None:
         model, ownership = accumulator.model, accumulator.ownership
+        if self._zeroing.is_active:
+            self._zeroing.record(ownership.sample, closing=closing)
         if closing:
             self._first = []
             worth_it = accumulator.thorough and not model.replicas.adapters
@@ -59,6 +65,7 @@ class GradientWatch:
     def release(self) -> None:
         """Let go of the gradients, so that `zero_grad` frees them."""
         self._latest = self._first = []
+        self._zeroing.release()
 
     def has_seen_changes(self) -> bool:
         return bool(outdated(self._latest))
@@ -80,6 +87,8 @@ class GradientWatch:
             for param, old, _, _ in changed:
                 if fault := _describe_change(accumulator, param, old):
                     self.fail(accumulator, fault)
+            if self._zeroing.is_active and self._zeroing.was_zeroed(in_mid_window=True):
+                self.fail(accumulator, f"A gradient was zeroed in mid-window, {_LOST}")
         elif not window.begun:
             for param in accumulator.model.holders():
                 if param.grad is not None and has_values(param.grad):
@@ -110,6 +119,7 @@ class GradientWatch:
             # Clipping edits them too, so the values must tell, where that costs no wait.
             edited = outdated(self._latest)
             worth_a_look = edited and all(entry[0].is_cpu for entry in edited)
+            worth_a_look = worth_a_look or self._zeroing.was_zeroed(in_mid_window=False)
             if cleared or (worth_a_look and not any(map(has_values, model.grads()))):
                 self.fail(
                     accumulator,
@@ -136,16 +146,12 @@ def _describe_change(accumulator: Accumulator, param: Tensor, old: Tensor | None
             return None
         return (
             f"The gradient of {model.name(param)} was cleared or replaced in mid-window, by "
-            "zero_grad() or by another loader's block, so earlier micro-batches would be lost. "
-            + _ZERO_GRAD
+            f"zero_grad() or by another loader's block, {_LOST}"
         )
     if old is not None and not has_values(old):
-        return (
-            f"The gradient of {model.name(param)} was zeroed in mid-window, so earlier "
-            f"micro-batches would be lost. {_ZERO_GRAD}"
-        )
+        return f"The gradient of {model.name(param)} was zeroed in mid-window, {_LOST}"
     return (
         f"The gradient of {model.name(param)} changed in mid-window outside micro.backward, "
-        f"{_FOREIGN} Clip with micro.step(..., max_grad_norm=), or only `if micro.sync_gradients:`, "
-        "after micro.unscale(optimizer) if there is a scaler."
+        f"{_FOREIGN} Clip with micro.step(..., max_grad_norm=), or only "
+        "`if micro.sync_gradients:`, after micro.unscale(optimizer) if there is a scaler."
     )

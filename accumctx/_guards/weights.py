@@ -16,6 +16,7 @@ from .._core.window import Term, Window
 from .._guesses.sample_count import Sizes, Uncounted
 from .advice import Advice
 
+_DEVICE_READS = 8  # each makes the host wait
 _LABEL_NAMES = ("labels", "label", "label_ids", "targets", "target")
 _COUNT_TOKENS = (
     "without weight= each micro-batch is weighted by its samples, and the update depends on the "
@@ -39,6 +40,7 @@ class WeightWatch:
         self.wants_every_batch = True  # else just those that are `Uncounted`
         self._looks_for_labels = True  # until the run's first window ends
         self._advice = advice
+        self._device_reads_left = _DEVICE_READS
         self._contents: weakref.WeakKeyDictionary[Turn, _Contents] = weakref.WeakKeyDictionary()
         self._label_shapes = _Comparison()
         self._batch_sizes = _Comparison()
@@ -85,7 +87,7 @@ class WeightWatch:
 
     def _check_labels(self, window: Window, contents: _Contents) -> None:
         self._label_shapes.add(window, contents.label_shapes)
-        if any(map(_has_ignored_labels, contents.arrays)):
+        if any(map(self._has_ignored_labels, contents.arrays)):
             seen = "The batch has labels of -100"
         elif shapes := self._label_shapes.difference(window):
             seen = f"The labels of this window differ in length ({shapes} for a sample)"
@@ -94,6 +96,15 @@ class WeightWatch:
         self._advice.warn_once(
             "labels", f"{seen}, so the loss is probably a mean over tokens, but {_COUNT_TOKENS}"
         )
+
+    def _has_ignored_labels(self, array: Any) -> bool:
+        if not _holds_integers(array):
+            return False
+        if isinstance(array, Tensor) and not array.is_cpu:
+            if array.is_meta or not self._device_reads_left:
+                return False
+            self._device_reads_left -= 1
+        return bool((array == -100).any())
 
 
 class _Comparison:
@@ -144,8 +155,3 @@ def _holds_integers(array: Any) -> bool:
         is_dense = array.layout is torch.strided and not array.is_nested
         return is_dense and array.dtype in (torch.int64, torch.int32, torch.int16)
     return getattr(getattr(array, "dtype", None), "kind", "") == "i"
-
-
-def _has_ignored_labels(array: Any) -> bool:
-    on_the_host = not isinstance(array, Tensor) or array.is_cpu
-    return on_the_host and _holds_integers(array) and bool((array == -100).any())

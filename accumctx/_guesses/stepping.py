@@ -24,8 +24,11 @@ def is_dummy_step(optimizer: Optimizer) -> bool:
     Evidence: the optimizer has no state, and every learning rate is 0.
     If wrong: a first step at a rate of 0 moves no weight, but may start the momentum early.
     """
-    has_state = getattr(optimizer, "state", True)
-    return not has_state and all(group.get("lr") == 0 for group in optimizer.param_groups)
+    if getattr(optimizer, "state", True):
+        return False
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    # torch's zero is on the CPU, and reading a rate from a device would make the host wait.
+    return all(getattr(rate, "is_cpu", True) and rate == 0 for rate in rates)
 
 
 def are_placeholders(params: Collection[Tensor]) -> bool:

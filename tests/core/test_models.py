@@ -153,3 +153,47 @@ def test_a_scalar_whose_gradient_is_the_backwards_own_seed(weights):
         with accumulate([offset], loader) as micro:
             micro.backward(offset.sum(), weight)
         assert not micro.sync_gradients or offset.grad == 1
+
+
+def graphed(model):
+    """As under a CUDA graph, each backward returns the parameters' gradients in the same memory."""
+    params = list(model.parameters())
+    memory = [torch.empty_like(param) for param in params]
+
+    class Replay(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, *_):
+            ctx.twin = copy.deepcopy(model)
+            with torch.enable_grad():
+                ctx.output = ctx.twin(x)
+            return ctx.output.detach()
+
+        @staticmethod
+        def backward(ctx, grad):
+            grads = torch.autograd.grad(ctx.output, list(ctx.twin.parameters()), grad)
+            return None, *(old.copy_(new).detach() for old, new in zip(memory, grads, strict=True))
+
+    return lambda x: Replay.apply(x, *params)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("made_in_block", [False, True])
+def test_a_graphed_backward_with_gradients_made_beforehand(made_in_block, by_hand):
+    def make_gradients():
+        for param in model.parameters():
+            param.grad = torch.zeros_like(param)
+
+    model, loader, unused = make_model(), wrap(BATCHES, 3), nn.Parameter(torch.ones(1))
+    optimizer, forward = sgd(model), graphed(model)
+    made_in_block or make_gradients()
+    for place, batch in enumerate(loader):
+        with accumulate([model, unused], loader) as micro:
+            if made_in_block and not place:
+                make_gradients()
+            micro.backward(token_loss(forward, batch), batch[2].sum())
+            assert unused.grad is None
+            if not by_hand:
+                micro.step(optimizer)
+            elif micro.sync_gradients:
+                optimizer.step(), optimizer.zero_grad(set_to_none=False)
+    assert_same(model, big_batch(WINDOWS, token_loss))

@@ -40,13 +40,13 @@ def test_four_ranks(case):
 
 
 @pytest.mark.parametrize(
-    ("config", "model", "wanted"),
+    ("types", "model", "wanted"),
     [
-        ("cpu:gloo,cuda:gloo", "cuda:1", "cpu"),
-        ("cuda:nccl", "cuda:1", "cuda:1"),
-        ("cuda:nccl", "cpu", "cuda"),
-        ("cuda:nccl", None, "cuda"),
+        (["cpu", "cuda"], "cuda:1", "cpu"),
+        (["cuda"], "cuda:1", "cuda:1"),
+        (["cuda"], "cpu", "cuda"),
+        (["cuda"], None, "cuda"),
     ],
 )
-def test_collectives_use_the_device_that_the_backend_needs(config, model, wanted):
-    assert collective_device(config, model and torch.device(model)) == torch.device(wanted)
+def test_collectives_use_the_device_that_the_backend_needs(types, model, wanted):
+    assert collective_device(types, model and torch.device(model)) == torch.device(wanted)

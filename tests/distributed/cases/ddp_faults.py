@@ -2,7 +2,6 @@
 
 import itertools
 import re
-
 from contextlib import nullcontext
 
 import pytest

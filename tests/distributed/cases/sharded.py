@@ -12,6 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
+from accumctx._distributed.fsdp import units_of
 from tests.support.launch import over
 from tests.support.loaders import Unsized
 from tests.support.meddling import FAULTS
@@ -252,3 +253,11 @@ def case_a_dtensor_weight_is_the_whole_count():
         with accumulate(model, loader) as micro:
             micro.backward(sample_loss(model, batch), weight=mask.sum())
     assert micro.window_weight == 3
+
+
+def case_a_divide_factor_as_older_releases_keep_it_is_refused():
+    model = sharded()
+    (unit,) = units_of([model])
+    unit.reduce_scatter_reduce_op = dist.ReduceOp.SUM
+    with pytest.raises(AccumulationError, match="Remove the call to set_gradient_divide_factor"):
+        train(wrap(mine(shards(2, 2)), 2), model=model)
