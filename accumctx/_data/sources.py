@@ -10,7 +10,13 @@ from typing_extensions import override
 from .. import _randomness
 from .._errors import warn
 from .._guesses import loaders
-from .._guesses.sample_count import count_samples, count_stacked, cuts_equal_batches, stacks_samples
+from .._guesses.sample_count import (
+    count_pinned,
+    count_samples,
+    count_stacked,
+    cuts_equal_batches,
+    stacks_samples,
+)
 from . import order
 from .position import Position, SourceState
 from .reader import END, Reader
@@ -147,7 +153,11 @@ class Source:
         """The samples in the batch that `reader` took last, or why they cannot be counted."""
         if self._stacks_samples:
             return count_stacked(batch)
-        return count_samples(batch, self._samples_fetched(reader))
+        fetched = self._samples_fetched(reader)
+        count = count_samples(batch, fetched)
+        if type(count) is str and fetched is None:
+            return count_pinned(batch, self.loader) or count
+        return count
 
     def _samples_fetched(self, reader: Reader) -> int | None:
         """How many samples went into the batch last taken, if that is known."""

@@ -112,6 +112,24 @@ def count_samples(batch: Any, fetched: int | None = None) -> int | str:
     return _why_uncountable(batch, fetched, readings)
 
 
+def count_pinned(batch: Any, loader: Any) -> int | None:
+    """Question: Is this list, which cannot be counted, a tuple of fields that was pinned?
+
+    Evidence: The loader has `pin_memory=True`, which on older torch turns tuples into lists. A
+    list of samples would have `batch_size` items, and this one has not. Its fields agree on a
+    count that `batch_size` allows.
+
+    If wrong: A short list of samples is weighed by their first dimension. The first such list of
+    full length still asks for `weight=`.
+    """
+    if not (isinstance(loader, DataLoader) and loader.pin_memory and type(batch) is list):
+        return None
+    if loader.batch_size is None or loader.batch_size == len(batch):
+        return None
+    count = count_samples(tuple(batch))
+    return count if type(count) is int and count <= loader.batch_size else None
+
+
 def _why_uncountable(batch: Any, fetched: int | None, readings: set[int]) -> str:
     shapes = ", ".join(str(tuple(array.shape)) for array in arrays_in(batch)[:6])
     holds = f"it holds shapes {shapes}" if shapes else "it holds another number of items"

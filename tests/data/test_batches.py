@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from accumctx import AccumulationError, accumulate, wrap
 from tests.support.tables import by_name
@@ -140,3 +140,28 @@ def test_the_count_is_taken_before_the_loop_edits_the_batch():
 def test_batches_come_out_untouched():
     batches = [object(), {"x": X}, None]
     assert all(got is given for got, given in zip(wrap(batches, 2), batches, strict=True))
+
+
+class SevenImages(IterableDataset):
+    def __iter__(self):
+        return iter(torch.zeros(7, 3, 8, 8))
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@by_name(
+    "as_pinned",  # what older torch makes of a collate function's tuple
+    {
+        "three widths": lambda images: [torch.zeros(len(images), n) for n in (7, 8, 9)],
+        "two sequences": lambda images: [torch.zeros(len(images), 7, 2)] * 2,
+        "detection": lambda images: [images, [torch.zeros(n, 4) for n in range(len(images))]],
+    },
+)
+def test_tuples_that_pinning_has_turned_into_lists_are_counted(as_pinned):
+    for dataset in SevenImages(), list(SevenImages()):
+        assert counts(DataLoader(dataset, 4, collate_fn=as_pinned, pin_memory=True)) == [4, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_a_pinned_list_of_samples_is_not_taken_for_a_tuple():
+    with pytest.raises(AccumulationError, match="cannot be counted"):
+        counts(DataLoader(SevenImages(), 4, collate_fn=list, pin_memory=True))
