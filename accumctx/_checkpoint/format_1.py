@@ -95,7 +95,9 @@ _EPOCHS = list_of(none_or(_INTEGER))
 _PASSES = {"passes": _INTEGER}
 _GENERATORS = {"generators": list_of(_BYTES), "live_workers": _FLAG}
 # What is under "state" is of the loader's own design, and is its to judge.
-_OWN_STATE = record({"state": _ANYTHING, "epochs": _EPOCHS}, optional=_PASSES)
+_OWN_STATE = record(
+    {"state": _ANYTHING, "epochs": _EPOCHS}, optional=_PASSES | {"on_cpu": list_of(_FLAG)}
+)
 
 _PLACES = {
     "stream": _place(source=_ANY_LOADER, in_a_pass=_NO_ORDER, between_passes=_NO_ORDER),

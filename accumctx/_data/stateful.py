@@ -6,6 +6,8 @@ import copy
 from contextlib import nullcontext
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
@@ -24,7 +26,8 @@ class StatefulSource(Source):
 
     Checkpoints hold its state under "state", and its samplers' epochs, which that state may leave
     out, under "epochs". A loader that counts its passes to set those epochs adds "passes". Where
-    its `state_dict` failed, a position has no state.
+    `_like_generator_states` would be wrong, "on_cpu" says of each tensor whether it was on the
+    CPU. Where the loader's `state_dict` failed, a position has no state.
     """
 
     kind = "loader with its own state"
@@ -88,7 +91,7 @@ class StatefulSource(Source):
                 self._filler = super().any_batch()
 
     def _load_state(self, state: SourceState) -> None:
-        own = copy.deepcopy(state["state"])  # it may keep and change it
+        own = _copy_to_load(state)  # it may keep and change it
         self.loader.load_state_dict(own)
         order.restore_pass_count(self.loader, state)
         refresh_cached_state(self.loader, own)
@@ -135,12 +138,14 @@ class StatefulSource(Source):
         def snapshot(note: None) -> SourceState | None:
             point_state_at(loader, iterator)
             try:
-                state = copy.deepcopy(loader.state_dict())  # it may alias a dataset's own
+                state, tensors = _copy_with_tensors(loader.state_dict())  # it may be a dataset's
             except Exception as error:  # a plain loop never asks, so it must not stop this one
                 self._warn_of_failure(error)
                 return None
             epochs = loaders.sampler_epochs(loader)
-            return {"state": state, "epochs": epochs, **order.pass_count(loader)}
+            on_cpu = [tensor.is_cpu for tensor in tensors]
+            places = {} if on_cpu == _like_generator_states(tensors) else {"on_cpu": on_cpu}
+            return {"state": state, "epochs": epochs, **order.pass_count(loader), **places}
 
         return Reader(iterator, snapshot, taken)
 
@@ -152,6 +157,29 @@ class StatefulSource(Source):
                 "affected, but a resume from this pass may repeat some samples and miss others. "
                 "Mend that state_dict() if you resume from checkpoints."
             )
+
+
+def _copy_with_tensors(value: Any) -> tuple[Any, list[Tensor]]:
+    """A deep copy, and the tensors in it, in an order that saving and loading do not change."""
+    copies: dict[int, Any] = {}
+    return copy.deepcopy(value, copies), [c for c in copies.values() if isinstance(c, Tensor)]
+
+
+def _like_generator_states(tensors: list[Tensor]) -> list[bool]:
+    """Which tensors belong on the CPU if the state does not say, as none from 0.1.0 does."""
+    return [tensor.dtype is torch.uint8 and tensor.dim() == 1 for tensor in tensors]
+
+
+def _copy_to_load(state: SourceState) -> Any:
+    """The loader's own state. Tensors that `torch.load(map_location=)` took off the CPU go back."""
+    own, tensors = _copy_with_tensors(state["state"])
+    on_cpu = state.get("on_cpu", _like_generator_states(tensors))
+    replacements = {
+        id(tensor): tensor.cpu()
+        for tensor, belongs_on_cpu in zip(tensors, on_cpu, strict=False)
+        if belongs_on_cpu and not tensor.is_cpu
+    }
+    return copy.deepcopy(own, replacements) if replacements else own
 
 
 def _order_matters(loader: Any, position: Position) -> bool:
