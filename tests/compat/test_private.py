@@ -10,7 +10,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from accumctx import _torch
 from accumctx._check.observer import argument_names
-from accumctx._check.widening import batch_in_float64
+from accumctx._check.widening import WideBase, batch_in_float64
 from accumctx._core.model import survey
 from accumctx._core.optimizers import note_optimizer_called
 from accumctx._core.scalers import overflow_flags
@@ -107,6 +107,14 @@ def test_operator_helpers():
     assert argument_names(torch.ops.aten.native_dropout.default) == ["input", "p", "train"]
     batch = batch_in_float64({"x": [torch.ones(3), "a"]})
     assert (batch["x"][0].dtype, batch["x"][1]) == (torch.float64, "a")
+
+
+def test_an_operator_says_whether_it_makes_a_view_or_writes():
+    weight = torch.ones(2, 2)
+    with WideBase(frozenset([weight])):
+        view, product, written = weight.t(), torch.ones(2, 2) @ weight.t(), weight.add_(1)
+    assert (view.dtype, product.dtype) == (torch.float32, torch.float64)
+    assert written is weight and weight.eq(2).all()
 
 
 def test_a_scheduler_told_of_a_step_does_not_warn():
