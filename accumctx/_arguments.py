@@ -17,7 +17,7 @@ from ._batches import is_array
 from ._core.model import Model, Part
 from ._core.optimizers import Update
 from ._core.window import Options
-from ._torch import whole
+from ._torch import HALVES, whole
 
 
 def as_parts(model: Any) -> list[Part]:
@@ -69,13 +69,29 @@ def as_loss(loss: Any, weight: SupportsFloat | None, model: Model) -> Tensor:
     if loss.numel() != 1:
         raise ValueError(f"loss must be a scalar, got shape {tuple(loss.shape)}. Take its mean.")
     if loss.requires_grad:
-        return loss.reshape(())
+        # A scale of 65536 is no fp16 number.
+        return (loss.float() if loss.dtype in HALVES else loss).reshape(())
     remedy = "Compute it outside no_grad(), without .detach(), from parameters that are not frozen."
     if weight is not None and not as_weight(weight):
         if model.params and not model.replicas.adapters:
             return torch.zeros((), device=model.params[0].device)  # a scaler settles on this device
         remedy += " Under DDP or FSDP weight=0 needs that too, as the ranks meet in its backward."
     raise ValueError(f"loss must require grad, got the detached {loss!r}. {remedy}")
+
+
+def as_reduction(reduction: Any) -> str:
+    if reduction is not None and reduction != "mean" and reduction != "sum":
+        raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}.")
+    return str(reduction or "mean")
+
+
+def as_chunk_result(result: Any, model: Model) -> tuple[Tensor, float | None]:
+    """What a `loss_fn` has returned."""
+    parts = result if isinstance(result, tuple) else (result,)
+    if not 1 <= len(parts) <= 2:
+        raise TypeError(f"loss_fn must return loss or (loss, weight), got {len(parts)} values.")
+    loss, weight = (*parts, None)[:2]
+    return as_loss(loss, weight, model), None if weight is None else as_weight(weight)
 
 
 def as_inputs(inputs: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import inspect
 import numbers
 import sys
@@ -94,3 +96,30 @@ def _attributes(node: Any) -> dict[str, Any]:
         if isinstance(member, MemberDescriptorType) and not name.startswith("__")
     ]
     return {name: getattr(node, name, None) for name in slots} | dict(getattr(node, "__dict__", {}))
+
+
+def fields_of(node: Any) -> dict[Any, Any] | None:
+    """The parts of a container that `rebuilt` can make again, by key; None for anything else."""
+    if isinstance(node, Mapping):
+        return dict(node)
+    if isinstance(node, (list, tuple)):
+        return dict(enumerate(node))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return None
+
+
+def rebuilt(node: Any, fields: dict[Any, Any]) -> Any:
+    """A container of the same type as `node`, with other values under the same keys."""
+    kind: Any = type(node)
+    if isinstance(node, (list, tuple)):
+        return kind(*fields.values()) if hasattr(node, "_fields") else kind(fields.values())
+    if isinstance(node, Mapping) and not isinstance(node, dict):
+        return kind(fields)
+    twin = copy.copy(node)  # which keeps a defaultdict's factory, and runs no __post_init__
+    for key, value in fields.items():
+        if isinstance(twin, dict):
+            twin[key] = value
+        else:
+            object.__setattr__(twin, key, value)  # the dataclass may be frozen
+    return twin

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Literal, SupportsFloat, SupportsIndex
+from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +14,19 @@ from torch.optim import Optimizer
 from typing_extensions import Self
 
 from . import _gate
-from ._arguments import as_inputs, as_loss, as_options, as_parts, as_weight
+from ._arguments import as_inputs, as_loss, as_options, as_parts, as_reduction, as_weight
 from ._buffers import SavedValues
+from ._chunks.block import ONE_BACKWARD, ChunkedBlock
+from ._chunks.cutting import Caps
 from ._core import step
 from ._core.passes import TRAINED_ON
 from ._core.window import CLOSED, Options, Term
 from ._errors import AccumulationError, integer
 from ._loader import AccumulationLoader
 from ._torch import HALVES
+
+Batch = TypeVar("Batch")
+Outputs = TypeVar("Outputs")
 
 _DEFAULT_OPTIONS = Options()
 _STALE = (
@@ -93,6 +98,7 @@ class MicroBatch:
     _may_reduce = False  # a backward in this block may average over ranks
     _switches: ExitStack | None = None  # closing it puts the wrappers' sync switches back
     _statistics: SavedValues | None = None
+    _chunks: ChunkedBlock | None = None
 
     def __init__(self, model: Any, loader: AccumulationLoader[Any], options: Options) -> None:
         self._run = loader._run
@@ -174,56 +180,67 @@ class MicroBatch:
             retain_graph: As in `Tensor.backward`.
             inputs: As in `Tensor.backward`: the only tensors to get a gradient.
         """
-        term = self._as_term(loss, weight, reduction, retain_graph, inputs)
+        self._add(self._as_term(loss, weight, reduction, retain_graph, inputs))
+
+    def _add(self, term: Term) -> None:
+        """Count, reduce, divide, backward."""
         run, accumulator, turn, window = self._run, self._accumulator, self._turn, self._window
         slot, replicas = turn.slot, accumulator.model.replicas
-        run.guards.before_backward(run, accumulator, turn, term, self._weight)
-        resting = run.prepare_backward(accumulator, turn, term)
-        self._weight = term.weight
+        earlier_weight = None if term.is_first else self._weight
+        run.guards.before_backward(run, accumulator, turn, term, earlier_weight)
+        resting = run.prepare_backward(accumulator, term)
+        if term.is_first:
+            self._weight = (self._weight or 0.0) + term.weight
         try:
             window.count(term)
-            if slot.closing:
+            if term.closing:
                 totals = window.local_totals()
                 totals = replicas.total(totals, slot.steps, slot.place, accumulator.serial)
                 window.close(totals, turn)
             else:
-                window.guess_divisor(slot.batches_to_come, self._may_reduce)
-            accumulator.backward(term, window.factor(term), slot.closing)
+                window.guess_divisor(term.batches_to_come, term.may_reduce)
+            accumulator.backward(term, window.factor(term))
         except BaseException:
             window.note_backward_died(turn)
             raise
         finally:
             for other in resting:
                 other.ownership.claim_leaks()
-        run.guards.after_backward(accumulator, turn, self._may_reduce)
+        run.guards.after_backward(accumulator, term)
 
     def _as_term(
-        self, loss: Any, weight: Any, reduction: str, retain_graph: bool, inputs: Any
+        self, loss: Any, weight: Any, reduction: Any, retain_graph: bool, inputs: Any
     ) -> Term:
         """Check a call of `backward`, and settle its weight."""
-        if self._pass.turn is not self._turn or self._pass.phase not in TRAINED_ON:
-            raise AccumulationError(_STALE)
-        if self._phase is not _INSIDE:
-            raise AccumulationError(
-                "micro.backward() came after its block had ended, too late to be timed with the "
-                "window. Move it inside `with accumulate(...)`."
-            )
-        if not (isinstance(loss, Tensor) and loss.requires_grad and not loss.dim()):
+        turn, chunks = self._turn, self._chunks
+        if (
+            self._phase is not _INSIDE
+            or self._pass.turn is not turn
+            or self._pass.phase not in TRAINED_ON
+        ):
+            self._check_inside("backward")
+        is_plain = isinstance(loss, Tensor) and loss.requires_grad and not loss.dim()
+        if not is_plain or loss.dtype in HALVES:
             loss = as_loss(loss, weight, self._accumulator.model)
-        if loss.dtype in HALVES:
-            loss = loss.float()  # a scale of 65536 is no fp16 number
         if reduction != "mean" and reduction != "sum":
-            raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}.")
+            reduction = as_reduction(reduction)
         leaves = () if inputs is None else as_inputs(inputs)
+        slot, gathered_rows = turn.slot, None
+        if chunks is not None:
+            gathered_rows = chunks.before_plain_backward()
 
-        if self._turn.slot.filler:
+        if slot.filler and gathered_rows is None:
             amount = 0.0
         elif weight is not None:
             amount = as_weight(weight)
-        elif self._weight is not None:
-            amount = self._weight
+        elif self._weight is not None:  # a further loss shares the first one's weight
+            amount = self._weight if chunks is None else chunks.whole_of(self._weight)
         else:
-            samples = self._turn.samples or self._pass.samples(self._turn)
+            samples = (
+                (turn.samples or self._pass.samples(turn))
+                if gathered_rows is None
+                else gathered_rows
+            )
             if isinstance(samples, str):
                 raise AccumulationError(
                     f"The samples in this batch cannot be counted: {samples}. A wrong count would "
@@ -231,8 +248,91 @@ class MicroBatch:
                     "micro.backward(loss, weight=n)."
                 )
             amount = float(samples)
-        is_given, is_first = weight is not None, self._weight is None
-        return Term(loss, amount, reduction, is_given, is_first, retain_graph, leaves)
+        term = Term(
+            loss,
+            amount,
+            reduction,
+            weight is not None,
+            slot.closing,
+            slot.batches_to_come,
+            self._may_reduce,
+            self._weight is None,
+            retain_graph,
+            leaves,
+        )
+        return term if chunks is None else chunks.share_of(term)
+
+    def _check_inside(self, method: str) -> None:
+        if self._pass.turn is not self._turn or self._pass.phase not in TRAINED_ON:
+            raise AccumulationError(_STALE)
+        if self._phase is not _INSIDE:
+            raise AccumulationError(
+                f"micro.{method}() came after its block had ended, too late to be timed with the "
+                "window. Move it inside `with accumulate(...)`."
+            )
+
+    def backward_in_chunks(
+        self,
+        loss_fn: Callable[[Batch], Tensor | tuple[Any, ...]],
+        batch: Batch,
+        chunk_size: SupportsIndex | Literal["auto"] | None = None,
+        *,
+        lengths: Sized | None = None,
+        max_tokens: SupportsIndex | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+    ) -> None:
+        """The result of `backward(*loss_fn(batch))`, with the memory of one chunk of its rows.
+
+        Args:
+            loss_fn: Takes a chunk, and returns `loss` or `(loss, weight)`. A weight that is left
+                out or None is the chunk's rows.
+            batch: What is cut along its rows: tensors and arrays, in any usual container.
+            chunk_size: The most rows in a chunk. "auto" starts with the whole batch, and starts
+                again with half as many whenever memory runs out.
+            lengths: One for each row. Rows of similar length are then put together.
+            max_tokens: The largest padded size of a chunk (rows x longest).
+            reduction: As in `backward`.
+        """
+        chunks = self._chunked("backward_in_chunks")
+        if self._weight is not None:
+            raise AccumulationError(ONE_BACKWARD)
+        caps = Caps(chunk_size, lengths, max_tokens)
+        chunks.backward(self._add, loss_fn, batch, caps, as_reduction(reduction), self._may_reduce)
+
+    def forward_in_chunks(
+        self,
+        fn: Callable[[Batch], Outputs],
+        batch: Batch,
+        chunk_size: SupportsIndex | None = None,
+        *,
+        lengths: Sized | None = None,
+        max_tokens: SupportsIndex | None = None,
+    ) -> Outputs:
+        """What `fn(batch)` returns, with the memory of one chunk, for at most one more forward.
+
+        It is for a loss in which samples depend on each other. `fn` returns tensors with a row for
+        each sample, alone or in a tuple or mapping. The rest is as in `backward_in_chunks`.
+        """
+        caps = Caps(chunk_size, lengths, max_tokens)
+        outputs: Outputs = self._chunked("forward_in_chunks").forward(fn, batch, caps)
+        return outputs
+
+    def all_gather(self, outputs: Outputs) -> Outputs:
+        """Every rank's rows of each tensor, in rank order, with gradients carried back.
+
+        After it, give `backward` the loss and weight that one process would compute on all rows.
+        """
+        gathered: Outputs = self._chunked("all_gather").gather(outputs)
+        return gathered
+
+    def _chunked(self, method: str) -> ChunkedBlock:
+        self._check_inside(method)
+        if self._chunks is None:
+            self._switches = self._switches or ExitStack()
+            self._chunks = ChunkedBlock(
+                self._run, self._accumulator, self._pass, self._turn, self._switches
+            )
+        return self._chunks
 
     def step(
         self,
@@ -317,6 +417,11 @@ class MicroBatch:
     def grad_norm(self) -> Tensor | None:
         """The gradient's norm before clipping, if `step` has clipped on this micro-batch."""
         return self._window.grad_norm if self._window.closed_on is self._turn else None
+
+    @property
+    def chunk_size(self) -> int | None:
+        """The most rows that a chunk of the block's latest chunked call had."""
+        return None if self._chunks is None else self._chunks.chunk_size
 
     @property
     def is_filler(self) -> bool:

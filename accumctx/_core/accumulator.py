@@ -12,6 +12,7 @@ from .. import _torch
 from .._guesses.outsiders import Outsiders
 from .._guesses.ownership import Ownership
 from .._guesses.stepping import Steps
+from .chunk_history import ChunkHistory
 from .model import Model
 from .optimizers import Update, params_of
 from .own_memory import OwnMemory
@@ -42,6 +43,7 @@ class Accumulator:
         self._window_number = 1
         self._window_began_at = 0  # by the run's count
         self._missed_end_after: Turn | None = None
+        self.chunk_history = ChunkHistory()
         self._outsiders = Outsiders()
         self._has_looked_outside = False
         self._seeds = _torch.Seeds()
@@ -67,6 +69,10 @@ class Accumulator:
         self.thorough = self._window_number.bit_count() == 1
         self.window, self._window_began_at = Window(self.model, options), global_step
 
+    def rewind_window(self) -> None:
+        self.ownership.start_window()
+        self.window.rewind()
+
     def enter_block(self, pass_: Pass, turn: Turn) -> None:
         self.pass_, self.turn, self.in_block = pass_, turn, True
         turn.note_entered()
@@ -80,7 +86,7 @@ class Accumulator:
 
     # Backward
 
-    def prepare_backward(self, term: Term, turn: Turn, models: Collection[Accumulator]) -> None:
+    def prepare_backward(self, term: Term, models: Collection[Accumulator]) -> None:
         """Make sure that the tensors which `term` trains are ours, and start from zero."""
         window = self.window
         if not window.begun:
@@ -90,7 +96,7 @@ class Accumulator:
                     self._own_memory.note_premade_gradients()
             self._own_memory.start_window(self.model.params)
         # In a window of one batch on one rank, any gradient is on the right scale by itself.
-        if not window.begun and turn.slot.closing and self.model.replicas.ranks is None:
+        if not window.begun and term.closing and self.model.replicas.ranks is None:
             return
         if self.stepped_by_us:  # we see its optimizers, but the loop may have another
             worth_a_look = not window.begun and (self.thorough or not self._has_looked_outside)
@@ -116,11 +122,11 @@ class Accumulator:
                 leaf.grad = None
             model.adopt(leaf)
 
-    def backward(self, term: Term, factor: float | None, closing: bool) -> None:
+    def backward(self, term: Term, factor: float | None) -> None:
         """Add `factor` times the term's gradient to `.grad` or, with None, nothing."""
         # Seeding is cheaper than multiplying the loss, which adds to the graph.
         seed = None if factor is None else self._seeds.like(term.loss, factor)
-        model, window = self.model, self.window
+        model, window, closing = self.model, self.window, term.closing
         if model.replicas.adapters:
             model.replicas.backward(term.loss, seed, term.retain_graph, term.inputs, model.params)
         elif seed is not None:
@@ -130,7 +136,7 @@ class Accumulator:
         if closing:
             window.finish_gradients()
         elif window.options.sum_dtype is not None:
-            window.move_to_fp32_sums()
+            window.move_to_fp32_sums(averaged=term.may_reduce)
         if model.replicas.adapters:
             model.replicas.after_backward(closing)
 

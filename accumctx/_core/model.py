@@ -14,6 +14,7 @@ from .._distributed.peers import Peers
 from .._distributed.replicas import Replicas
 from .._guesses.precision import passes_through_fp16
 from .._norms import may_keep_statistics
+from .._torch import is_dtensor
 
 Part = nn.Module | Tensor
 
@@ -31,7 +32,8 @@ class Model:
         self.replicas = Replicas()
         self._loose = {id(part): part for part in parts if isinstance(part, Tensor)}
         self._peers = peers
-        self._modules: list[nn.Module] | None = None
+        self.modules: list[nn.Module] = []
+        self._is_new = True
         self._renormed_embeddings: list[Any] = []
         self._graph_uses_fp16: bool | None = None
         self.refresh()
@@ -40,13 +42,13 @@ class Model:
         """Look again, once a window: heads get replaced, and layers added or tied."""
         modules, self.held = survey(self.roots)
         self.held.update(self._loose)
-        changed = modules != self._modules
+        changed = self._is_new or modules != self.modules
         if changed or self.replicas.adapters:
             params = list(self.held.values())
             self.replicas = find_replicas(modules, params, self._peers, self.replicas, changed)
             self.held = self.replicas.without_stand_ins(self.held)
         if changed:
-            self._modules = modules
+            self.modules, self._is_new = modules, False
             self.norms = [module for module in modules if may_keep_statistics(module)]
             tables = [m for m in modules if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
             self._renormed_embeddings = [table for table in tables if table.max_norm is not None]
@@ -105,6 +107,9 @@ class Model:
 
     def trains_dtype(self, *dtypes: torch.dtype) -> bool:
         return any(param.dtype in dtypes and param.requires_grad for param in self.params)
+
+    def has_dtensors(self) -> bool:
+        return any(map(is_dtensor, self.params))
 
     def computes_in_fp16(self, loss: Tensor) -> bool:
         if self._graph_uses_fp16 is None:

@@ -56,11 +56,25 @@ class Observer:
     ) -> None:
         """Nothing has been counted yet. `weight` is that of the block's earlier losses."""
 
-    def after_backward(self, accumulator: Accumulator, turn: Turn, may_reduce: bool) -> None:
+    def after_backward(self, accumulator: Accumulator, term: Term) -> None:
         """The backward has ended without an error."""
 
     def block_left(self, run: Run, accumulator: Accumulator, turn: Turn, skipped: bool) -> None:
         """The block has ended. `skipped`: in the ordinary way, but with no backward."""
+
+    # Chunks
+
+    def chunks_planned(self, accumulator: Accumulator, turn: Turn, batch: Any, count: int) -> None:
+        """`backward_in_chunks` is about to add this batch as `count` chunks."""
+
+    def window_rewound(self, accumulator: Accumulator) -> None:
+        """Memory has run out, and the window starts again."""
+
+    def before_chunked_forward(self, accumulator: Accumulator, turn: Turn, count: int) -> None:
+        """`forward_in_chunks` is about to run on `count` chunks."""
+
+    def after_second_forward(self, first: dict[str, Tensor], second: dict[str, Tensor]) -> None:
+        """In a thorough window, a chunk has been run again. These are its outputs, by name."""
 
     # Steps
 

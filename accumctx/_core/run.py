@@ -147,7 +147,9 @@ class Run:
 
     def place_block(self, accumulator: Accumulator, options: Options) -> tuple[Pass, Turn]:
         """Find the batch that a block is about, and give the block a window."""
-        pass_ = self._visitors.choose(self.training, accumulator.turn) or self._pass_read_ahead()
+        pass_ = self.training
+        if pass_ is None or not pass_.running or self._visitors.sightings:
+            pass_ = self._visitors.choose(pass_, accumulator.turn) or self._pass_read_ahead()
         if pass_.phase not in TRAINED_ON:
             in_another_thread = self._visitors.ran_in_another_thread(pass_)
             self._train_on(pass_)
@@ -160,8 +162,9 @@ class Run:
             raise AccumulationError(
                 "This model has already had a block on the current batch, and a second would "
                 "count the batch twice. Take a new batch from the loader for each block; for "
-                "several losses, call micro.backward() for each in one block. If something reads "
-                "ahead, put wrap() outside it."
+                "several losses, call micro.backward() for each in one block, and for parts of a "
+                "batch, micro.backward_in_chunks(). If something reads ahead, put wrap() "
+                "outside it."
             )
         if pass_.feed.ranks is None and (self.peers.ranks or accumulator.model.replicas.ranks):
             self.peers.include(accumulator.model.replicas.ranks)
@@ -192,16 +195,14 @@ class Run:
         pass_.add_late_turn()
         return pass_
 
-    def prepare_backward(
-        self, accumulator: Accumulator, turn: Turn, term: Term
-    ) -> list[Accumulator]:
+    def prepare_backward(self, accumulator: Accumulator, term: Term) -> list[Accumulator]:
         """Get ready for a backward. Returns the models that it may leak into without harm.
 
         Their windows have closed, and no stray backward has reached them since.
         """
         if not (accumulator.window.begun and accumulator.stepped_by_us):
-            accumulator.prepare_backward(term, turn, self.accumulators.values())
-        if turn.slot.closing and accumulator.window.scaler is not None:
+            accumulator.prepare_backward(term, self.accumulators.values())
+        if term.closing and accumulator.window.scaler is not None:
             self.scalers.note_closing(accumulator)
         if accumulator.model.replicas.adapters:
             self.peers.disarm_reducer()

@@ -56,15 +56,18 @@ class Options(NamedTuple):
 
 @dataclass(slots=True)  # not frozen, which would triple the cost of making one on every batch
 class Term:
-    """One checked call of `micro.backward`."""
+    """One checked loss, of a micro-batch or of a chunk, and its place in the window."""
 
     loss: Tensor
     weight: float
     reduction: str
     weight_is_given: bool
-    is_first: bool  # of its block: further losses share its weight, and add none
-    retain_graph: bool
-    inputs: tuple[Tensor, ...]
+    closing: bool
+    batches_to_come: int  # or chunks: how many more the window is expected to get
+    may_reduce: bool  # the ranks may average its backward
+    is_first: bool = True  # on its samples: further losses share its weight, and add none
+    retain_graph: bool = False
+    inputs: tuple[Tensor, ...] = ()
 
 
 class Window:
@@ -101,6 +104,7 @@ class Window:
         self._batches = 0  # that weigh anything
         self._divisor = 0.0  # 0: `.grad` holds nothing yet
         self._fp32_sums: dict[Tensor, Tensor] = {}
+        self._sums_are_averaged = bool(self.options.sync_every_batch)
 
     # Count
 
@@ -205,7 +209,7 @@ class Window:
             # The wrappers will divide by the number of ranks themselves.
             self._set_divisor(_true_divisor(totals) / replicas.size, scale)
         # DDP can average only what is in `.grad`, at the price of a second rounding.
-        if self._fp32_sums and not self.options.sync_every_batch and replicas.reduces_whole_sum():
+        if self._fp32_sums and not self._sums_are_averaged and replicas.reduces_whole_sum():
             self._move_to_grad()
 
     def _set_divisor(self, divisor: float, scale: float) -> None:
@@ -224,8 +228,9 @@ class Window:
 
     # Sums in fp32
 
-    def move_to_fp32_sums(self) -> None:
-        """After a backward in mid-window, under `sum_dtype`."""
+    def move_to_fp32_sums(self, *, averaged: bool) -> None:
+        """After a backward in mid-window, under `sum_dtype`. `averaged`: over the ranks."""
+        self._sums_are_averaged &= averaged
         for param in self._model.params:
             if (grad := param.grad) is not None and grad.dtype in HALVES:
                 total = self._fp32_sums.get(param)

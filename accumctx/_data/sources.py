@@ -35,7 +35,7 @@ class Source:
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        self._stacks_samples = hasattr(loader, "collate_fn") and stacks_samples(loader)
+        self.stacks_samples = hasattr(loader, "collate_fn") and stacks_samples(loader)
         # Asked once, as `count` runs on every batch.
         self._fetches_in_order = (
             isinstance(loader, DataLoader) and loaders.is_map_style(loader) and loader.in_order
@@ -151,7 +151,7 @@ class Source:
 
     def count(self, batch: Any, reader: Reader) -> int | str:
         """The samples in the batch that `reader` took last, or why they cannot be counted."""
-        if self._stacks_samples:
+        if self.stacks_samples:
             return count_stacked(batch)
         fetched = self._samples_fetched(reader)
         count = count_samples(batch, fetched)

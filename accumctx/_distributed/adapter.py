@@ -26,6 +26,8 @@ class Adapter:
     params: list[Tensor]
     reduced = Reduced.UNKNOWN  # by the latest backward
     syncs_every_batch = False  # what sync_every_batch=None means
+    is_sharded = False  # every forward and backward holds collectives
+    has_static_graph = False
     must_sync = False  # the next backward syncs, wherever in the window it falls
     reduces_one_backward = False  # only the first backward after a forward is reduced
     reduces_whole_sum = True  # a sync averages all of `.grad`, not just the new part
@@ -34,6 +36,17 @@ class Adapter:
 
     def set_sync(self, sync: bool, undo: ExitStack) -> None:
         """Switch reduction on or off until `undo` is closed."""
+
+    def hold_back(self, undo: ExitStack) -> None:
+        """Reduce nothing until `undo` is closed, whatever the block's switches say."""
+        self.set_sync(False, undo)
+
+    def defer_reduction(self, undo: ExitStack) -> None:
+        """Let this block have any number of forwards, and reduce only after its backward."""
+
+    def deferred_reduction(self, undo: ExitStack) -> Tensor | None:
+        """If one is due, a loss whose backward, adding nothing, makes the wrapper reduce."""
+        return None
 
     def before_backward(self) -> None:
         """Note what `after_backward` needs."""

@@ -34,6 +34,7 @@ class FSDPAdapter(Adapter):
     """
 
     syncs_every_batch = True
+    is_sharded = True
     reduces_whole_sum = False
 
     def __init__(self, modules: list[nn.Module], units: list[Any]) -> None:

@@ -112,7 +112,9 @@ class Peers:
             self.reducer_armed = True
             # Noted first, so that a loop which catches the error does not ask again alone.
             self._missed = turn, Totals(False, Weighing.UNDECIDED, 0.0, 0.0)
-            end = WindowEnd(steps, place, -1, True, spoiled, Weighing.UNDECIDED, open_windows, 0.0)
+            end = WindowEnd(
+                steps, place, -1, True, False, spoiled, Weighing.UNDECIDED, open_windows, 0.0
+            )
             self._missed = turn, gather_totals(self.ranks, end)
         return self._missed[1]
 

@@ -33,6 +33,9 @@ class Occasion(enum.IntEnum):
     IN_MID_WINDOW = 3
     CLOSING_A_WINDOW = 4
     COUNTING_TOTAL_STEPS = 5
+    COUNTING_CHUNKS = 6
+    GATHERING_ROWS = 7
+    WEIGHING_GATHERED_ROWS = 8
 
 
 def device_types(group: Any) -> list[str]:
@@ -85,6 +88,14 @@ class Ranks:
     def gather_number(self, occasion: Occasion, number: float) -> list[float]:
         """Every rank's `number`, in rank order."""
         return [row[0] for row in self._gather_rows(occasion, [number])]
+
+    def gather_numbers(self, occasion: Occasion, numbers: Sequence[float]) -> list[list[float]]:
+        """Every rank's `numbers`, of which all have as many. A long list takes several rounds."""
+        rows: list[list[float]] = [[] for _ in self.members]
+        for start in range(0, len(numbers), _WIDTH - 2):
+            parts = self._gather_rows(occasion, numbers[start : start + _WIDTH - 2])
+            rows = [row + part for row, part in zip(rows, parts, strict=True)]
+        return rows
 
     def _gather_rows(self, occasion: Occasion, values: Sequence[Any]) -> list[list[float]]:
         """The last of `values` may be a scalar tensor on any device."""

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from .. import _torch
+from .._errors import AccumulationError
 from .adapter import Adapter
 from .ranks import Occasion
-from .totals import Totals, WindowEnd, gather_totals
+from .totals import Totals, Weighing, WindowEnd, gather_totals
 
 
 class Replicas:
@@ -33,11 +34,36 @@ class Replicas:
             any_on |= sync
         return any_on
 
+    def hold_back(self, every_batch: bool | None, undo: ExitStack) -> bool:
+        """Set them for a chunk that does not end its batch. Returns whether any is still on."""
+        # Under FSDP all ranks have as many chunks, and reducing keeps the gradients sharded.
+        held = [each for each in self.adapters if not each.is_sharded or every_batch is False]
+        for adapter in held:
+            adapter.hold_back(undo)
+        return len(held) < len(self.adapters)
+
+    def defer_reduction(self, undo: ExitStack) -> None:
+        for adapter in self.adapters:
+            adapter.defer_reduction(undo)
+
+    def give_up(self, steps: int, place: int, model: int) -> None:
+        """Make the other ranks raise where they wait for this one's totals."""
+        if self.ranks is not None:
+            end = WindowEnd(steps, place, model, False, True, True, Weighing.UNDECIDED, 0.0, 0.0)
+            with suppress(AccumulationError):  # this rank has a better one to raise
+                gather_totals(self.ranks, end)
+
+    def is_sharded(self) -> bool:
+        return any(adapter.is_sharded for adapter in self.adapters)
+
+    def has_static_graph(self) -> bool:
+        return any(adapter.has_static_graph for adapter in self.adapters)
+
     def total(self, local_totals: Totals, steps: int, place: int, model: int) -> Totals:
         """The window's totals over all ranks. The numbers say which window, for them to compare."""
         if self.ranks is None:
             return local_totals
-        end = WindowEnd(steps, place, model, False, *local_totals)
+        end = WindowEnd(steps, place, model, False, False, *local_totals)
         if self.ranks.accelerator is None:
             return gather_totals(self.ranks, end)
         # The weights meet on the CPU, and taking the loss there would wait for the forward.
@@ -47,11 +73,11 @@ class Replicas:
         loss += own.to(loss.device) if isinstance(own, Tensor) else own
         return totals._replace(loss=self.ranks.add_up(loss))
 
-    def largest(self, number: float) -> float:
-        """The largest of the ranks' numbers, in mid-window."""
+    def largest(self, number: float, occasion: Occasion = Occasion.IN_MID_WINDOW) -> float:
+        """The largest of the ranks' numbers."""
         if self.ranks is None:
             return number
-        return max(self.ranks.gather_number(Occasion.IN_MID_WINDOW, number))
+        return max(self.ranks.gather_number(occasion, number))
 
     def backward(
         self,
@@ -69,9 +95,14 @@ class Replicas:
             inputs = tuple(stand_ins.get(id(param), param) for param in inputs)
         if seed is not None:
             _torch.backward(loss, seed, retain_graph, inputs)
-            return
-        with self._muted(params):  # the other ranks wait for this backward's collectives
-            _torch.backward(loss, torch.ones_like(loss), retain_graph, inputs)
+        else:
+            with self._muted(params):  # the other ranks wait for this backward's collectives
+                _torch.backward(loss, torch.ones_like(loss), retain_graph, inputs)
+        for adapter in self.adapters:
+            with ExitStack() as undo:
+                if (stand_in := adapter.deferred_reduction(undo)) is not None:
+                    undo.enter_context(self._muted(params))
+                    _torch.backward(stand_in, torch.ones_like(stand_in), False, ())
 
     def after_backward(self, closing: bool) -> None:
         for adapter in self.adapters:

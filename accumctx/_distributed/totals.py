@@ -37,6 +37,7 @@ class WindowEnd(NamedTuple):
     place: int  # of the closing batch in its pass
     model: int  # which of the loader's models this is
     missed: bool  # this rank ran no closing backward
+    gave_up: bool  # its chunks raised an error, which the others must hear of
     spoiled: bool
     weighing: Weighing
     weight: float
@@ -47,6 +48,11 @@ def gather_totals(ranks: Ranks, mine: WindowEnd) -> Totals:
     """All ranks' totals. It raises on every rank unless all are closing the same window."""
     ends = ranks.gather(Occasion.CLOSING_A_WINDOW, mine)
     ranks.agree((end.steps for end in ends), "steps", SAME_STEPS)
+    if failed := [rank for rank, end in zip(ranks.members, ends, strict=True) if end.gave_up]:
+        raise AccumulationError(
+            f"Rank {', '.join(map(str, failed))} raised an error in backward_in_chunks(), so this "
+            "window makes no update on any rank. That rank's error gives the cause."
+        )
     absent = [rank for rank, end in zip(ranks.members, ends, strict=True) if end.missed]
     if 0 < len(absent) < ranks.size:
         raise AccumulationError(

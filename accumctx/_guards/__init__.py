@@ -23,6 +23,7 @@ from .._core.window import EMPTY, Options, Term
 from .._guesses.sample_count import Uncounted
 from . import blocks, ranks
 from .advice import Advice
+from .chunks import check_same_outputs
 from .early_steps import EarlySteps
 from .gradients import GradientWatch
 from .learning_rate import RateWatch
@@ -129,9 +130,9 @@ class Guards(Observer):
         if term.reduction != window.reduction or term.weight_is_given != window.weights_are_given:
             blocks.check_weighing(window, term)
         self._models[accumulator.serial].gradients.check_untouched(
-            accumulator, closing=turn.slot.closing
+            accumulator, closing=term.closing
         )
-        if turn.slot.closing and len(run.accumulators) > 1:
+        if term.closing and len(run.accumulators) > 1:
             self._early_steps.check_closing_backward(run, accumulator, turn, term.loss)
         if not window.begun:
             if window.scaler is not None:
@@ -140,13 +141,13 @@ class Guards(Observer):
                 self._models[accumulator.serial].scale.look_at_first_loss(term.loss)
 
     @override
-    def after_backward(self, accumulator: Accumulator, turn: Turn, may_reduce: bool) -> None:
+    def after_backward(self, accumulator: Accumulator, term: Term) -> None:
         watch = self._models[accumulator.serial].gradients
         if accumulator.model.replicas.adapters:
-            if fault := ranks.fault_in_reduction(accumulator, turn.slot.closing, may_reduce):
+            if fault := ranks.fault_in_reduction(accumulator, term.closing, term.may_reduce):
                 watch.fail(accumulator, fault)
-        watch.record(accumulator, closing=turn.slot.closing)
-        if turn.slot.closing:
+        watch.record(accumulator, closing=term.closing)
+        if term.closing:
             self._models[accumulator.serial].scale.note_closed(accumulator)
             if accumulator.thorough:
                 self._wrappers.check_per_sample_gradients(accumulator)
@@ -161,6 +162,27 @@ class Guards(Observer):
         update = accumulator.update
         if update is not None and self._step_called_on is not turn and not turn.interrupted:
             self.step_called(run, turn, update.optimizers[0])
+
+    # Chunks
+
+    @override
+    def chunks_planned(self, accumulator: Accumulator, turn: Turn, batch: Any, count: int) -> None:
+        is_split = count > 1 or turn.slot.steps > 1 or accumulator.model.replicas.size > 1
+        self._weights.note_cut(turn, batch if is_split else None)
+        self._advice.check_chunks(accumulator, count)
+
+    @override
+    def window_rewound(self, accumulator: Accumulator) -> None:
+        self._models[accumulator.serial].gradients.start_window(thorough=accumulator.thorough)
+
+    @override
+    def before_chunked_forward(self, accumulator: Accumulator, turn: Turn, count: int) -> None:
+        self._advice.check_chunks(accumulator, count)
+        self._advice.check_batch_is_its_window(turn.slot)
+
+    @override
+    def after_second_forward(self, first: dict[str, Tensor], second: dict[str, Tensor]) -> None:
+        check_same_outputs(first, second)
 
     # Steps
 

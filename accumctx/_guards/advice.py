@@ -53,6 +53,19 @@ class Advice:
                     "accumulate(..., sum_dtype=torch.float32).",
                 )
 
+    def check_chunks(self, accumulator: Accumulator, count: int) -> None:
+        if count > 1 and accumulator.model.norms:
+            self._check_batch_norm(accumulator, one_batch=False)
+
+    def check_batch_is_its_window(self, slot: Slot) -> None:
+        if slot.micro_step or not slot.closing:
+            self.warn_once(
+                "chunked forward",
+                "This window has several micro-batches, and only the samples of one batch meet in "
+                "its loss, so the update is not the big batch's. Make the batch the whole window, "
+                "with steps=1, and let forward_in_chunks() cut it.",
+            )
+
     def _check_batch_norm(self, accumulator: Accumulator, *, one_batch: bool) -> None:
         topic = f"batch norm {id(accumulator.model.norms[0])}"
         if self.has_warned(topic):

@@ -77,7 +77,8 @@ def check_further_backward(accumulator: Accumulator, weight: float, first_weight
     if weight != first_weight:
         raise AccumulationError(
             f"The losses of one block share one weight, but got weight={weight:g} after "
-            f"{first_weight:g}. Pass the same weight=, or leave it out of the later calls."
+            f"{first_weight:g}. If they are over the same samples, pass the same weight=, or leave "
+            "it out of the later calls. For parts of a batch, use micro.backward_in_chunks()."
         )
     if accumulator.window.stepped_by or accumulator.window.overflow:
         raise AccumulationError(
@@ -88,7 +89,8 @@ def check_further_backward(accumulator: Accumulator, weight: float, first_weight
         warn(
             "An earlier backward in this window failed half-way, so this one adds nothing, and the "
             "window makes no update. A backward cannot be tried again: let the error end the "
-            "block, and use smaller micro-batches if it ran out of memory."
+            "block, and if it ran out of memory, use "
+            'micro.backward_in_chunks(loss_fn, batch, "auto").'
         )
 
 

@@ -40,6 +40,7 @@ class WeightWatch:
         self.wants_every_batch = True  # else just those that are `Uncounted`
         self._looks_for_labels = True  # until the run's first window ends
         self._advice = advice
+        self._cut: Turn | None = None
         self._device_reads_left = _DEVICE_READS
         self._contents: weakref.WeakKeyDictionary[Turn, _Contents] = weakref.WeakKeyDictionary()
         self._label_shapes = _Comparison()
@@ -54,6 +55,12 @@ class WeightWatch:
             shapes: Sizes = {name: tuple(array.shape[1:]) for name, array in labels.items()}
             self._contents[turn] = _Contents(_arrays_with_values(batch), shapes)
 
+    def note_cut(self, turn: Turn, batch: Any) -> None:
+        """The losses will be of chunks of `batch`, whose rows are known; None if unsplit."""
+        self._cut = turn
+        if self._looks_for_labels:
+            self._contents[turn] = _Contents(arrays_in(batch), {})
+
     def note_window_finished(self) -> None:
         self.wants_every_batch = self._looks_for_labels = False
         self._contents.clear()
@@ -63,12 +70,12 @@ class WeightWatch:
         by_default = term.reduction == "mean" and not (term.weight_is_given or turn.slot.filler)
         if by_default and turn in self._contents and not self._advice.has_warned("labels"):
             self._check_labels(window, self._contents[turn])
-        if by_default and isinstance(turn.samples, Uncounted):
+        if by_default and isinstance(turn.samples, Uncounted) and turn is not self._cut:
             self.wants_every_batch = True
             self._batch_sizes.add(window, turn.samples.sizes)
             self._uncounted[window] = self._uncounted.get(window, 0) + term.weight
         # Only at the close, as a later batch may show that a length is no count of samples.
-        if turn.slot.closing and window in self._uncounted:
+        if term.closing and window in self._uncounted:
             self._check_sizes(window, window.local_weight + term.weight)
 
     def _check_sizes(self, window: Window, weight: float) -> None:

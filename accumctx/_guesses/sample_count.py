@@ -244,7 +244,7 @@ def _readings(node: Any, depth: int) -> set[int] | None:
     # The items may instead be the samples: `collate_fn=list` gives a list of them, and
     # `collate_fn=lambda samples: tuple(zip(*samples))` gives tuples of them inside the batch.
     may_list_samples = isinstance(node, list) or (depth > 0 and type(node) is tuple)
-    if not (may_list_samples and items and _are_alike(items)):
+    if not (may_list_samples and items and are_alike(items)):
         return as_fields
     if depth == 0 and is_array(items[0]) and items[0].shape:
         # The batch is a list of like arrays: [inputs, targets, masks], or [image, image, image].
@@ -254,7 +254,7 @@ def _readings(node: Any, depth: int) -> set[int] | None:
     return {len(items)} | (as_fields or set())
 
 
-def _are_alike(items: list[Any]) -> bool:
+def are_alike(items: list[Any]) -> bool:
     """Whether `items` are of one kind, as samples are and fields need not be."""
     first = items[0]
     if is_array(first):

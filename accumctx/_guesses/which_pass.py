@@ -36,7 +36,7 @@ class Visitors(Generic[Pass]):
     """
 
     def __init__(self) -> None:
-        self._sightings: dict[Pass, _Sighting] = {}  # the latest comes last
+        self.sightings: dict[Pass, _Sighting] = {}  # the latest comes last
         # Those that began at the run's present resume point, and so may still be trained on.
         self._eligible: weakref.WeakSet[Pass] = weakref.WeakSet()
 
@@ -44,12 +44,12 @@ class Visitors(Generic[Pass]):
         self._eligible.add(visitor)
 
     def yielded(self, visitor: Pass, training: Pass | None) -> None:
-        self._sightings.pop(visitor, None)
+        self.sightings.pop(visitor, None)
         turn = None if training is None else training.turn
-        self._sightings[visitor] = _Sighting(threading.get_ident(), turn)
+        self.sightings[visitor] = _Sighting(threading.get_ident(), turn)
 
     def forget(self, visitor: Pass) -> None:
-        self._sightings.pop(visitor, None)
+        self.sightings.pop(visitor, None)
 
     def is_eligible(self, visitor: Pass) -> bool:
         return visitor in self._eligible
@@ -59,12 +59,12 @@ class Visitors(Generic[Pass]):
         self._eligible = weakref.WeakSet()  # not clear(): another thread may be adding to it
 
     def ran_in_another_thread(self, visitor: Pass) -> bool:
-        sighting = self._sightings.get(visitor)
+        sighting = self.sightings.get(visitor)
         return sighting is not None and sighting.thread != threading.get_ident()
 
     def newest(self, *, any_thread: bool) -> Pass | None:
         """The visitor that yielded last in this thread, or else, if allowed, in any."""
-        sightings, thread = list(self._sightings.items())[::-1], threading.get_ident()
+        sightings, thread = list(self.sightings.items())[::-1], threading.get_ident()
         mine = (visitor for visitor, sighting in sightings if sighting.thread == thread)
         return next(mine, sightings[0][0] if any_thread and sightings else None)
 
@@ -72,12 +72,10 @@ class Visitors(Generic[Pass]):
         """The pass whose current batch a model's block is about."""
         if training is not None and not training.running:
             training = None
-        if not self._sightings:
-            return training
         visitor = self.newest(any_thread=training is None)
         if training is None or visitor is None:
             return training or visitor
-        if self._sightings[visitor].training_turn is not training.turn:
+        if self.sightings[visitor].training_turn is not training.turn:
             return training  # it has moved since the visitor did
         # Both iterators are being kept, and the visitor moved last. Either the old pass was left:
         #     old = iter(train); block(next(old)); for batch in train: block(batch)

@@ -26,7 +26,8 @@ def test_public_names():
         ),
         (
             accumulate(make_model(), loader),
-            "backward every grad_norm is_filler step sync_gradients unscale updated window_loss "
+            "all_gather backward backward_in_chunks chunk_size every forward_in_chunks grad_norm "
+            "is_filler step sync_gradients unscale updated window_loss "
             "window_weight",
         ),
     ]:

@@ -1,0 +1,180 @@
+"""What one block has done in chunks, and which of those calls can go together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from .._core.accumulator import Accumulator
+from .._core.passes import Pass
+from .._core.progress import Turn
+from .._core.run import Run
+from .._core.window import Term
+from .._distributed.ranks import Occasion
+from .._errors import AccumulationError, integer
+from .backward import ChunkedBackward
+from .cutting import Caps, Cutter
+from .forward import forward_in_chunks
+from .gather import all_gather
+from .outputs import tensors_in
+from .snapshots import SideEffects
+
+ONE_BACKWARD = (
+    "backward_in_chunks() stands in for the block's one backward, so another backward, or a "
+    "forward_in_chunks() or all_gather() beside it, would count part of the batch wrongly. Add the "
+    "losses up inside loss_fn; for a loss in which samples meet, use micro.backward()."
+)
+
+
+class ChunkedBlock:
+    """A block gets one of these at its first call of a chunked method."""
+
+    def __init__(
+        self, run: Run, accumulator: Accumulator, pass_: Pass, turn: Turn, switches: ExitStack
+    ) -> None:
+        self.chunk_size: int | None = None
+        self._has_own_backward = False
+        self._gathered_rows: int | None = None
+        self._run, self._accumulator, self._turn, self._switches = run, accumulator, turn, switches
+        self._pass = pass_
+        self._replicas = accumulator.model.replicas
+        self._whole_weight: float | None = None
+        self._forwards = 0
+        self._forwards_expected = accumulator.chunk_history.forwards_in_last_block
+
+    def _cutter(self, batch: Any, caps: Caps) -> Cutter:
+        feed = self._pass.feed
+        samples = self._turn.samples if batch is feed.batch else None
+        stacks = feed.source is not None and feed.source.stacks_samples
+        return Cutter(batch, caps, samples=samples, lists_are_fields=stacks)
+
+    def backward(
+        self,
+        add: Callable[[Term], None],
+        loss_fn: Callable[[Any], Any],
+        batch: Any,
+        caps: Caps,
+        reduction: str,
+        may_reduce: bool,
+    ) -> None:
+        if self._has_own_backward or self._forwards or self._gathered_rows is not None:
+            raise AccumulationError(ONE_BACKWARD)
+        is_auto = isinstance(caps.chunk_size, str) and caps.chunk_size == "auto"
+        size = None if is_auto else _as_size(caps.chunk_size, 'an integer of 1 or more, or "auto"')
+        cutter = self._cutter(batch, caps)
+        self._check_backward(is_auto=is_auto)
+        call = ChunkedBackward(
+            self._run, self._accumulator, self._turn, add, loss_fn, cutter, reduction
+        )
+        self._has_own_backward = True
+        try:
+            if is_auto:
+                call.with_largest_that_fits(self._switches)
+            else:
+                call.with_fixed_caps(size, may_reduce)
+        finally:
+            self.chunk_size = max(map(len, call.plan), default=None)
+
+    def _check_backward(self, *, is_auto: bool) -> None:
+        if self._replicas.has_static_graph():
+            raise AccumulationError(
+                "DDP's static_graph needs the same backwards on every rank and in every window, "
+                "which chunks do not give. Build the DDP module without static_graph=True."
+            )
+        if not is_auto:
+            return
+        if self._replicas.is_sharded() or self._accumulator.model.has_dtensors():
+            raise AccumulationError(
+                'chunk_size="auto" lets each rank start again by itself, but under FSDP and tensor '
+                "parallelism the ranks meet in every forward, and would hang. Pass a number."
+            )
+        if not self._turn.slot.closing or self._accumulator.window.begun:
+            raise AccumulationError(
+                'chunk_size="auto" starts the window again when memory runs out, so the batch must '
+                "be its whole window, or earlier batches would be lost. Use wrap(loader) with "
+                "steps=1 and a larger batch, or pass a number."
+            )
+
+    def forward(self, function: Callable[[Any], Any], batch: Any, caps: Caps) -> Any:
+        accumulator, guards = self._accumulator, self._run.guards
+        size = _as_size(
+            caps.chunk_size, 'an integer of 1 or more ("auto" is for backward_in_chunks)'
+        )
+        cutter = self._cutter(batch, caps)
+        self._check_forward()
+        plan = cutter.plan(size)
+        self.chunk_size = max(map(len, plan))
+        guards.before_chunked_forward(accumulator, self._turn, len(plan))
+        self._replicas.defer_reduction(self._switches)  # ranks differ in their numbers of forwards
+        self._forwards += 1
+        accumulator.chunk_history.note_forwards(self._forwards)
+        return forward_in_chunks(
+            function,
+            cutter,
+            plan,
+            SideEffects(accumulator.model),
+            guards.after_second_forward if accumulator.thorough else None,
+            # A graph that was kept while a later call ran would double the peak.
+            keep_last_graph=self._forwards == self._forwards_expected,
+        )
+
+    def _check_forward(self) -> None:
+        if self._has_own_backward:
+            raise AccumulationError(ONE_BACKWARD)
+        if self._replicas.is_sharded():
+            raise AccumulationError(
+                "forward_in_chunks() would leave the whole of an FSDP model unsharded in its "
+                "backward. Use DDP, or checkpoint the model's layers and give it the whole batch."
+            )
+        if self._accumulator.window.options.sum_dtype is not None:
+            raise AccumulationError(
+                "forward_in_chunks() adds its chunks' gradients up inside one backward, where "
+                "sum_dtype= cannot reach. Leave it out, keep fp32 parameters, and use autocast."
+            )
+
+    def gather(self, outputs: Any) -> Any:
+        if self._has_own_backward:
+            raise AccumulationError(ONE_BACKWARD)
+        if not tensors_in(outputs, "outputs"):
+            return outputs
+        ranks, is_filler = self._replicas.ranks, self._turn.slot.filler
+        if ranks is not None:
+            outputs = all_gather(outputs, ranks, is_filler=is_filler)
+        if self._gathered_rows is None and (ranks is not None or not is_filler):
+            self._gathered_rows = len(next(iter(tensors_in(outputs, "outputs").values())))
+        return outputs
+
+    def before_plain_backward(self) -> int | None:
+        """Returns the gathered rows, if any: they are the default weight, even on filler."""
+        if self._has_own_backward:
+            raise AccumulationError(ONE_BACKWARD)
+        return self._gathered_rows
+
+    def whole_of(self, share: float) -> float:
+        """The weight of which `share_of` made this rank's share."""
+        return share if self._whole_weight is None else self._whole_weight
+
+    def share_of(self, term: Term) -> Term:
+        """This rank's part of a loss that every rank has computed on all the gathered rows."""
+        ranks = self._replicas.ranks
+        if ranks is None or self._gathered_rows is None:
+            return term
+        weights = ranks.gather_number(Occasion.WEIGHING_GATHERED_ROWS, term.weight)
+        if len(set(weights)) > 1:
+            raise AccumulationError(
+                f"After all_gather() the ranks gave different weights ({ranks.describe(weights)}), "
+                "but each has the loss of all the rows, so the gradient would be wrong. Compute "
+                "the weight from the gathered tensors too, or leave it out."
+            )
+        self._whole_weight = term.weight
+        loss = term.loss / ranks.size if term.reduction == "sum" else term.loss
+        # Its gradient crosses the ranks, so they must divide it alike.
+        return replace(term, loss=loss, weight=term.weight / ranks.size, may_reduce=True)
+
+
+def _as_size(chunk_size: Any, wanted: str) -> int | None:
+    if isinstance(chunk_size, str):
+        raise ValueError(f"chunk_size must be {wanted}, got {chunk_size!r}.")
+    return None if chunk_size is None else integer("chunk_size", chunk_size)

@@ -1,0 +1,52 @@
+"""What a forward changes besides its outputs, saved so that it can be run again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._buffers import SavedValues
+from .._core.model import Model
+from .._randomness import SavedGenerators
+from .._torch import version
+
+_SMALL = 1 << 16  # values in a buffer; statistics and counters have fewer
+
+
+class SideEffects:
+    """Knows where a model's forward may leave a trace: its devices' generators, and its buffers."""
+
+    def __init__(self, model: Model) -> None:
+        self.devices = {param.device for param in model.params}
+        # Private, as the public walk gives no place to put a replaced buffer back.
+        self.tables: list[dict[str, Any]] = [m._buffers for m in model.modules if m._buffers]
+
+
+class Snapshot:
+    """torch's generators and a model's buffers, at one moment."""
+
+    def __init__(self, effects: SideEffects) -> None:
+        self._generators = SavedGenerators(effects.devices)
+        self._tables = [(table, dict(table)) for table in effects.tables]
+        buffers = [b for table in effects.tables for b in table.values() if _has_plain_values(b)]
+        large = [buffer for buffer in buffers if buffer.numel() > _SMALL]
+        self._small = SavedValues(buffer for buffer in buffers if buffer.numel() <= _SMALL)
+        self._large = SavedValues(large)
+        self._writes = [(buffer, version(buffer)) for buffer in large]
+
+    def forget_constants(self) -> None:
+        """After the forward. A copy for each chunk of a large table would outgrow the chunks."""
+        if all(version(buffer) == count for buffer, count in self._writes):
+            self._large = SavedValues([])
+
+    def restore(self) -> None:
+        self._generators.restore()
+        for table, entries in self._tables:  # a forward may assign a new tensor to a buffer
+            table.update(entries)
+        self._small.restore()
+        self._large.restore()
+
+
+def _has_plain_values(buffer: Tensor | None) -> bool:
+    return buffer is not None and not (buffer.is_sparse or nn.parameter.is_lazy(buffer))
