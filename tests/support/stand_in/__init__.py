@@ -3,7 +3,8 @@
 Its memory is the host's and its kernels are the CPU's, but torch treats it as an accelerator:
 `type(tensor) is Tensor`, `is_cpu` is False, and backward runs on a device thread. As CUDA does,
 it refuses mixed devices, and it logs what would block the host. It has no streams, second index,
-pinned memory or sparse tensors, its tensors crash DataLoader workers, and it says nothing of time.
+pinned memory or sparse tensors, and it says nothing of time. Its tensors crash DataLoader workers,
+and an exception from Python code inside its backward aborts the process.
 
 Installing it changes a process for good, so only the processes of `launch` do that.
 """

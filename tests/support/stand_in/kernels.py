@@ -77,7 +77,10 @@ def run(op, name, /, *args, **kwargs):
             return originals[id(value)]
         return on_device(value) if stays else value
 
-    with drawing() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext():
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    if name.startswith("bitwise_"):  # `mask & True` comes as two tensors' operator, with a bool
+        op = op.overloadpacket
+    with drawing() if is_random else contextlib.nullcontext():
         result = op(*tree_map(to_host, args), **tree_map(to_host, kwargs))
     if name.startswith("_foreach_") and name.endswith("_") and name != "_foreach_zero_":
         torch.autograd.graph.increment_version(args[0])  # CUDA's kernels do so, except that one
