@@ -52,7 +52,15 @@ def test_the_api_page_has_the_real_signatures():
     for function in (
         *(accumctx.wrap, accumctx.accumulate, accumctx.check, accumctx.WindowSampler),
         *(micro.backward, micro.step, micro.unscale, micro.every, loader.gate, loader.total_steps),
+        *(micro.backward_in_chunks, micro.forward_in_chunks, micro.all_gather),
     ):
         parameters = inspect.signature(function).parameters.values()
         bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
         assert f"`{function.__name__}{inspect.Signature(bare)}`".replace("'", '"') in page
+
+
+def test_the_api_page_has_a_row_for_each_member_of_a_micro_batch():
+    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/api.md").read_text(), re.M)
+    members = {name for name in vars(accumctx.MicroBatch) if not name.startswith("_")}
+    assert "chunk_size" in members
+    assert members - set(re.findall(r"`(\w+)", " ".join(rows))) == set()
