@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
-from collections.abc import Iterable
-from typing import Any, SupportsFloat
+from collections.abc import Iterable, Mapping
+from typing import Any, SupportsFloat, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,11 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ._batches import is_array
+from ._core.metrics import Metric
 from ._core.model import Model, Part
 from ._core.optimizers import Update
 from ._core.window import Options
+from ._errors import AccumulationError
 from ._torch import HALVES, whole
 
 
@@ -79,19 +81,83 @@ def as_loss(loss: Any, weight: SupportsFloat | None, model: Model) -> Tensor:
     raise ValueError(f"loss must require grad, got the detached {loss!r}. {remedy}")
 
 
-def as_reduction(reduction: Any) -> str:
+def as_reduction(reduction: Any, *, has_totals: bool) -> str:
+    if reduction is None and has_totals:
+        raise AccumulationError(
+            "This loader has totals=, and a loss that is divided by a total and then averaged "
+            'would be too small. Pass reduction="sum" for such a loss, or reduction="mean" for '
+            "a mean over this batch."
+        )
     if reduction is not None and reduction != "mean" and reduction != "sum":
         raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}.")
     return str(reduction or "mean")
 
 
-def as_chunk_result(result: Any, model: Model) -> tuple[Tensor, float | None]:
+def as_metrics(metrics: Any) -> dict[str, Metric]:
+    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
+        raise TypeError(
+            f"metrics must map names to this batch's means, or to (mean, weight), got {metrics!r}."
+        )
+    return {name: _as_metric(name, given) for name, given in metrics.items()}
+
+
+def _as_metric(name: str, given: Any) -> Metric:
+    mean, weight = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    is_float = isinstance(mean, Tensor) and mean.is_floating_point()
+    is_on_device = isinstance(mean, Tensor) and not mean.is_cpu
+    dtype = (
+        torch.float64
+        if not (is_float or is_on_device)
+        else torch.promote_types(mean.dtype, torch.float32)
+    )
+    value = _one_number(f"metrics[{name!r}]", mean)
+    if isinstance(value, Tensor):
+        value = value.to(dtype)
+    if weight is not None:
+        weight = _one_number(f"The weight of metrics[{name!r}]", weight)
+        if not isinstance(weight, Tensor) and not 0 <= weight < math.inf:
+            raise ValueError(
+                f"The weight of metrics[{name!r}] must be finite and 0 or more, got {weight!r}. "
+                "Pass the count that its mean was taken over."
+            )
+    if isinstance(weight, Tensor):  # as wide as the value, if the device has such a dtype
+        weight = weight.to(value.dtype if isinstance(value, Tensor) else _widest_float(weight))
+    return Metric(value, weight, dtype)
+
+
+def _widest_float(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype is torch.float64 or tensor.is_cuda else torch.float32
+
+
+def _one_number(what: str, value: Any) -> float | Tensor:
+    """A float, unless reading it would make the host wait for a device."""
+    if is_array(value):
+        if math.prod(value.shape) != 1:
+            raise ValueError(f"{what} must be one number, got shape {tuple(value.shape)}.")
+        if isinstance(value, Tensor):
+            value = whole(value.detach()).reshape(())
+            if not value.is_cpu:
+                return cast(Tensor, value)
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be a number or a one-element tensor, got {value!r}.")
+    return float(value)
+
+
+def as_chunk_result(result: Any, model: Model) -> tuple[Tensor, float | None, dict[str, Metric]]:
     """What a `loss_fn` has returned."""
     parts = result if isinstance(result, tuple) else (result,)
-    if not 1 <= len(parts) <= 2:
-        raise TypeError(f"loss_fn must return loss or (loss, weight), got {len(parts)} values.")
-    loss, weight = (*parts, None)[:2]
-    return as_loss(loss, weight, model), None if weight is None else as_weight(weight)
+    if not 1 <= len(parts) <= 3:
+        raise TypeError(
+            "loss_fn must return loss, (loss, weight) or (loss, weight, metrics), got "
+            f"{len(parts)} values."
+        )
+    loss, weight, metrics = (*parts, None, None)[:3]
+    return (
+        as_loss(loss, weight, model),
+        None if weight is None else as_weight(weight),
+        {} if metrics is None else as_metrics(metrics),
+    )
 
 
 def as_inputs(inputs: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
 
@@ -14,11 +14,20 @@ from torch.optim import Optimizer
 from typing_extensions import Self
 
 from . import _gate
-from ._arguments import as_inputs, as_loss, as_options, as_parts, as_reduction, as_weight
+from ._arguments import (
+    as_inputs,
+    as_loss,
+    as_metrics,
+    as_options,
+    as_parts,
+    as_reduction,
+    as_weight,
+)
 from ._buffers import SavedValues
 from ._chunks.block import ONE_BACKWARD, ChunkedBlock
 from ._chunks.cutting import Caps
 from ._core import step
+from ._core.metrics import Metric, weighed
 from ._core.passes import TRAINED_ON
 from ._core.window import CLOSED, Options, Term
 from ._errors import AccumulationError, integer
@@ -99,6 +108,7 @@ class MicroBatch:
     _switches: ExitStack | None = None  # closing it puts the wrappers' sync switches back
     _statistics: SavedValues | None = None
     _chunks: ChunkedBlock | None = None
+    _metric_names: frozenset[str] = frozenset()
 
     def __init__(self, model: Any, loader: AccumulationLoader[Any], options: Options) -> None:
         self._run = loader._run
@@ -166,7 +176,8 @@ class MicroBatch:
         loss: Tensor,
         weight: SupportsFloat | None = None,
         *,
-        reduction: Literal["mean", "sum"] = "mean",
+        metrics: Mapping[str, SupportsFloat | tuple[SupportsFloat, SupportsFloat]] | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
         retain_graph: bool = False,
         inputs: Tensor | Iterable[Tensor] | None = None,
     ) -> None:
@@ -176,11 +187,14 @@ class MicroBatch:
             loss: This micro-batch's ordinary, undivided mean. It is not modified.
             weight: What the mean was taken over, such as the scored tokens; by default the
                 batch's samples. 0 skips the batch, even if its loss is NaN.
-            reduction: "sum" says that `loss` is a sum, so the window's loss is one too.
+            metrics: This batch's means, for `window_metrics`. Each is over `weight`, or is a pair
+                of a mean and its own weight.
+            reduction: "sum" says that `loss` is a sum, so the window's loss is one too. None means
+                "mean", and is refused on a loader with `totals=`.
             retain_graph: As in `Tensor.backward`.
             inputs: As in `Tensor.backward`: the only tensors to get a gradient.
         """
-        self._add(self._as_term(loss, weight, reduction, retain_graph, inputs))
+        self._add(self._as_term(loss, weight, metrics, reduction, retain_graph, inputs))
 
     def _add(self, term: Term) -> None:
         """Count, reduce, divide, backward."""
@@ -191,10 +205,12 @@ class MicroBatch:
         resting = run.prepare_backward(accumulator, term)
         if term.is_first:
             self._weight = (self._weight or 0.0) + term.weight
+        if term.metrics:
+            self._metric_names = self._metric_names.union(term.metrics)
         try:
-            window.count(term)
+            window.count(term, turn)
             if term.closing:
-                totals = window.local_totals()
+                totals = window.local_totals(turn.counts)
                 totals = replicas.total(totals, slot.steps, slot.place, accumulator.serial)
                 window.close(totals, turn)
             else:
@@ -209,7 +225,7 @@ class MicroBatch:
         run.guards.after_backward(accumulator, term)
 
     def _as_term(
-        self, loss: Any, weight: Any, reduction: Any, retain_graph: bool, inputs: Any
+        self, loss: Any, weight: Any, metrics: Any, reduction: Any, retain_graph: bool, inputs: Any
     ) -> Term:
         """Check a call of `backward`, and settle its weight."""
         turn, chunks = self._turn, self._chunks
@@ -222,14 +238,20 @@ class MicroBatch:
         is_plain = isinstance(loss, Tensor) and loss.requires_grad and not loss.dim()
         if not is_plain or loss.dtype in HALVES:
             loss = as_loss(loss, weight, self._accumulator.model)
-        if reduction != "mean" and reduction != "sum":
-            reduction = as_reduction(reduction)
+        if reduction is None and turn.counts is None:
+            reduction = "mean"
+        elif reduction != "mean" and reduction != "sum":
+            reduction = as_reduction(reduction, has_totals=turn.counts is not None)
         leaves = () if inputs is None else as_inputs(inputs)
         slot, gathered_rows = turn.slot, None
         if chunks is not None:
             gathered_rows = chunks.before_plain_backward()
 
-        if slot.filler and gathered_rows is None:
+        is_filler = slot.filler and gathered_rows is None
+        if metrics is not None:
+            metrics = self._as_metrics(metrics, is_filler)
+
+        if is_filler:
             amount = 0.0
         elif weight is not None:
             amount = as_weight(weight)
@@ -259,8 +281,18 @@ class MicroBatch:
             self._weight is None,
             retain_graph,
             leaves,
+            metrics,
         )
         return term if chunks is None else chunks.share_of(term)
+
+    def _as_metrics(self, metrics: Any, is_filler: bool) -> dict[str, Metric]:
+        checked = as_metrics(metrics)
+        if repeated := self._metric_names & checked.keys():
+            raise AccumulationError(
+                f"The metric {min(repeated)!r} was given twice in one block, so this batch would "
+                "count twice in its mean. Give each name to one micro.backward() of the block."
+            )
+        return weighed(checked, 0.0) if is_filler else checked
 
     def _check_inside(self, method: str) -> None:
         if self._pass.turn is not self._turn or self._pass.phase not in TRAINED_ON:
@@ -284,8 +316,8 @@ class MicroBatch:
         """The result of `backward(*loss_fn(batch))`, with the memory of one chunk of its rows.
 
         Args:
-            loss_fn: Takes a chunk, and returns `loss` or `(loss, weight)`. A weight that is left
-                out or None is the chunk's rows.
+            loss_fn: Takes a chunk, and returns `loss`, `(loss, weight)` or `(loss, weight,
+                metrics)`. A weight that is left out or None is the chunk's rows.
             batch: What is cut along its rows: tensors and arrays, in any usual container.
             chunk_size: The most rows in a chunk. "auto" starts with the whole batch, and starts
                 again with half as many whenever memory runs out.
@@ -297,7 +329,8 @@ class MicroBatch:
         if self._weight is not None:
             raise AccumulationError(ONE_BACKWARD)
         caps = Caps(chunk_size, lengths, max_tokens)
-        chunks.backward(self._add, loss_fn, batch, caps, as_reduction(reduction), self._may_reduce)
+        checked = as_reduction(reduction, has_totals=self._turn.counts is not None)
+        chunks.backward(self._add, loss_fn, batch, caps, checked, self._may_reduce)
 
     def forward_in_chunks(
         self,
@@ -412,6 +445,21 @@ class MicroBatch:
     def window_weight(self) -> float:
         """The window's weight: this rank's so far, and all ranks' once it has closed."""
         return self._window.weight
+
+    @property
+    def window_metrics(self) -> dict[str, Tensor]:
+        """Each metric's mean over the window: this rank's so far, and all ranks' once closed."""
+        return self._window.metrics()
+
+    @property
+    def totals(self) -> Mapping[str, float]:
+        """The sums of what `wrap(totals=)` has counted, over the whole window and all ranks."""
+        if self._turn.counts is None:
+            raise AccumulationError(
+                "micro.totals needs a loader that counts each window beforehand. Write, for "
+                'example, wrap(loader, steps, totals=lambda batch: {"tokens": batch.mask.sum()}).'
+            )
+        return self._turn.counts.totals
 
     @property
     def grad_norm(self) -> Tensor | None:

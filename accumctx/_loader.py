@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, SupportsFloat, SupportsIndex, TypeVar, overload
 
 from torch.optim import Optimizer
 
@@ -34,6 +34,7 @@ def wrap(
     *,
     tail: Tail = "step",
     group: ProcessGroup | None = None,
+    totals: Callable[[Batch], Mapping[str, SupportsFloat]] | None = None,
 ) -> AccumulationLoader[Batch]:
     """Give `loader` windows of `steps` micro-batches, and a `GradientState` of its own.
 
@@ -48,8 +49,10 @@ def wrap(
         tail: For a pass that ends inside a window: "step" closes the short window, "carry"
             finishes it in the next pass, and "drop" does not yield its batches.
         group: The data-parallel process group, where the model does not reveal it.
+        totals: Returns named numbers for a batch. Each window is then read before its first batch
+            is yielded, and `micro.totals` has their sums over the window and all ranks.
     """
-    return AccumulationLoader(loader, steps, tail=tail, group=group)
+    return AccumulationLoader(loader, steps, tail=tail, group=group, totals=totals)
 
 
 class AccumulationLoader(Generic[Batch]):
@@ -65,7 +68,16 @@ class AccumulationLoader(Generic[Batch]):
         *,
         tail: Tail = "step",
         group: ProcessGroup | None = None,
+        totals: Callable[[Batch], Mapping[str, SupportsFloat]] | None = None,
     ) -> None:
+        if totals is not None and not callable(totals):
+            raise TypeError(f"totals must be a function of a batch, or None, got {totals!r}.")
+        if totals is not None and tail == "carry":
+            raise ValueError(
+                "totals= counts a window before its first batch, so with tail='carry' it would "
+                "have to read the next pass. Use tail='step' or tail='drop'."
+            )
+        self._count = totals
         self._steps = steps
         self._count_rule = CountRule(steps, tail)
         self._run = Run(Peers(None if group is None else Ranks.of_group(group)), Guards())
@@ -95,7 +107,7 @@ class AccumulationLoader(Generic[Batch]):
         return BatchIterator(self._run, self._open_pass)
 
     def _open_pass(self) -> Pass:
-        return self._run.open_pass(self._source, self._rule)
+        return self._run.open_pass(self._source, self._rule, self._count)
 
     @property
     def state(self) -> GradientState:
@@ -228,7 +240,8 @@ class AccumulationLoader(Generic[Batch]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next training pass the rest of the one in which `state_dict` was taken."""
-        _checkpoint.load(self._run, self._source, self._rule, state_dict)
+        has_totals = self._count is not None
+        _checkpoint.load(self._run, self._source, self._rule, state_dict, has_totals=has_totals)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_state": None}  # a copy of the state alone would be frozen

@@ -143,9 +143,10 @@ def _weight_or_coupling(trial: Trial, tolerance: float) -> dict[str, str]:
         return {
             "coupled_loss": "No weights make the micro-batches add up to the big batch, so a "
             "sample's loss depends on the others in its batch: contrastive negatives, a batch "
-            "statistic, unmasked padding, or terms with different denominators. Make the batch "
-            "the whole window, get the model's outputs from micro.forward_in_chunks(), and compute "
-            "the loss on all of them."
+            "statistic, unmasked padding, or terms with different denominators. For the last, "
+            "divide each term's sum by a total from wrap(totals=). For the first two, make the "
+            "batch the whole window, get the model's outputs from micro.forward_in_chunks(), and "
+            "compute the loss on all of them."
         }
     if is_sum:
         return {"weight": 'The loss is a sum. Pass micro.backward(loss, reduction="sum").'}

@@ -54,13 +54,18 @@ def save(run: Run, source: Source, rule: WindowRule) -> dict[str, Any]:
     }
 
 
-def load(run: Run, source: Source, rule: WindowRule, state: Any) -> None:
+def load(run: Run, source: Source, rule: WindowRule, state: Any, *, has_totals: bool) -> None:
     """Check everything first, so that a bad state changes nothing."""
     place = copy.deepcopy(_own_place(state))
     carried = tuple((_position(mark), count) for mark, count in place["carried"])
     point = ResumePoint(
         state["epoch"], _position(place["mark"]), carried, place["micro_step"], True
     )
+    if has_totals and (point.carried or point.micro_step):
+        raise ValueError(
+            "The state was saved in a window that began in an earlier pass, which totals= cannot "
+            "count. Resume without totals= until that window has closed, and save again."
+        )
     if isinstance(source, PlannedSource) or place["source"]["kind of loader"] == PlannedSource.kind:
         _check_same(place["source"], source.identity())
         if any(position is not None for position, _ in carried):

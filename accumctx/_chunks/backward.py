@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from .. import _randomness
 from .._arguments import as_chunk_result
 from .._buffers import SavedValues
 from .._core.accumulator import Accumulator
+from .._core.metrics import weighed
 from .._core.progress import Turn
 from .._core.run import Run
 from .._core.window import Term
@@ -74,12 +76,12 @@ class ChunkedBackward:
         model, self._rows_running = self._accumulator.model, len(rows)
         statistics = SavedValues(model.statistics()) if model.norms else None
         torch.clear_autocast_cache()  # a cached cast belongs to the last chunk's graph
-        loss, given = as_chunk_result(self._loss_fn(self._cutter.take(rows)), model)
+        loss, given, metrics = as_chunk_result(self._loss_fn(self._cutter.take(rows)), model)
         weight = float(len(rows)) if given is None else given
         if is_repeat or self._turn.slot.filler:
-            weight = 0.0
+            weight, metrics = 0.0, weighed(metrics, 0.0)
         term = Term(loss, weight, self._reduction, given is not None, closing, to_come, may_reduce)
-        self._add(term)
+        self._add(replace(term, metrics=metrics, is_padding=is_repeat))
         self._has_added = True
         if statistics is not None and not weight:
             statistics.restore()
@@ -100,7 +102,7 @@ class ChunkedBackward:
             raise
         if replicas.ranks is not None:
             nothing = torch.zeros((), device=accumulator.model.params[0].device, requires_grad=True)
-            self._add(Term(nothing, 0.0, self._reduction, True, True, 0, True))
+            self._add(Term(nothing, 0.0, self._reduction, True, True, 0, True, is_padding=True))
 
     def _halve_until_it_fits(self, *, finishing: bool) -> None:
         accumulator, history = self._accumulator, self._accumulator.chunk_history

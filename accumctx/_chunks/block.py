@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._core.accumulator import Accumulator
+from .._core.metrics import weighed
 from .._core.passes import Pass
 from .._core.progress import Turn
 from .._core.run import Run
@@ -171,7 +172,8 @@ class ChunkedBlock:
         self._whole_weight = term.weight
         loss = term.loss / ranks.size if term.reduction == "sum" else term.loss
         # Its gradient crosses the ranks, so they must divide it alike.
-        return replace(term, loss=loss, weight=term.weight / ranks.size, may_reduce=True)
+        weight, metrics = term.weight / ranks.size, weighed(term.metrics or {}, 1 / ranks.size)
+        return replace(term, loss=loss, weight=weight, metrics=metrics, may_reduce=True)
 
 
 def _as_size(chunk_size: Any, wanted: str) -> int | None:

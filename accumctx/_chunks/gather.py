@@ -34,7 +34,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, ranks: Ranks, shares: list[_Share], *tensors: Tensor) -> Any:
-        ctx.peers, ctx.shares, ctx.shapes = ranks, shares, [tensor.shape for tensor in tensors]
+        ctx.among, ctx.shares, ctx.shapes = ranks, shares, [tensor.shape for tensor in tensors]
         gathered = []
         for tensor, share in zip(tensors, shares, strict=True):
             # A sum over zeros takes any numbers of rows, and any mesh.
@@ -56,7 +56,7 @@ class _Gather(torch.autograd.Function):
                 own.append(None)
                 continue
             # Every rank's loss depends on these rows.
-            total = ctx.peers.add_up(grad.clone(memory_format=torch.contiguous_format))
+            total = ctx.among.add_up(grad.clone(memory_format=torch.contiguous_format))
             rows = total[share.start : share.start + share.rows]
             own.append(rows if share.rows else grad.new_zeros(shape))
         return None, None, *own

@@ -123,6 +123,16 @@ class Feed:
     def note(self) -> Any:
         return self._reader.note
 
+    def read_window(self, place: int, batches_to_come: int) -> list[tuple[int, Any]]:
+        """The batch last taken and the rest of its window, by place, without filler."""
+        plans_filler = self.source.plans_filler
+        window = [(self.batch, self.note), *self._reader.read_window(self.batch, batches_to_come)]
+        return [
+            (place + n, batch)
+            for n, (batch, note) in enumerate([] if self.is_filler else window)
+            if type(batch) is not Failure and not (plans_filler and note.filler)
+        ]
+
     def count_samples(self, *, needed: bool = False) -> int | str | None:
         """The samples in the batch last taken, or why they cannot be counted.
 

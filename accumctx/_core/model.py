@@ -29,7 +29,7 @@ class Model:
         self.lasting: set[int] = set()  # adopted parameters that have outlived a window
         self.params: list[Tensor] = []  # held or adopted
         self.norms: list[Any] = []  # the layers that may keep running statistics
-        self.replicas = Replicas()
+        self.replicas = Replicas((), peers.named_metrics)
         self._loose = {id(part): part for part in parts if isinstance(part, Tensor)}
         self._peers = peers
         self.modules: list[nn.Module] = []

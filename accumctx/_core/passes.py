@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from .._data import Position, Source
 from .._distributed.peers import PassStart, Peers
+from .counts import Count, WindowCounts
 from .feed import Feed
 from .progress import Carried, Progress, ResumePoint, Turn
 from .rules import TAILS, Slot, WindowRule
@@ -30,7 +31,13 @@ class Pass:
     """Gives each batch its turn, and knows where the unfinished window began."""
 
     def __init__(
-        self, source: Source, rule: WindowRule, start: ResumePoint, progress: Progress
+        self,
+        source: Source,
+        rule: WindowRule,
+        count: Count | None,
+        start: ResumePoint,
+        progress: Progress,
+        peers: Peers,
     ) -> None:
         self.phase = READING
         self.running = True  # its iterator is still held, and has not run out
@@ -45,7 +52,8 @@ class Pass:
         self.feed = Feed(source, position.known_length if position else 0)
         self.windows_before = progress.global_step
         self.windows_cut = 0
-        self._progress = progress
+        self._progress, self._peers = progress, peers
+        self._count = count  # the function given as `totals=`
 
     # Reading
 
@@ -61,7 +69,10 @@ class Pass:
         previous, global_step = Slot.before(position.index, self.start.micro_step), self._windows()
         while (slot := rule.next_slot(feed, previous, global_step)) is not None:
             # Counted now, as the loop may pop from the batch or reshape it before its backward.
-            turn = self.turn = Turn(slot, feed.count_samples())
+            turn = Turn(slot, feed.count_samples())
+            if self._count is not None:
+                turn.note_counts(self._counts_for(slot, self._count))
+            self.turn = turn
             yield turn
             previous = turn.slot  # meeting the other ranks may have revised it
             if previous.closing:
@@ -70,6 +81,15 @@ class Pass:
                     feed.postpone_snapshots()
                 global_step = self._windows()
         self.next_pass_position = feed.finish()
+
+    def _counts_for(self, slot: Slot, count: Count) -> WindowCounts:
+        if slot.micro_step and self.turn is not None and self.turn.counts is not None:
+            return self.turn.counts
+        counts = WindowCounts(count, self.feed.read_window(slot.place, slot.batches_to_come))
+        # Here rather than at the block, which a rank may skip. `join` does the first window's.
+        if self.feed.ranks is not None and self.phase is TRAINING:
+            counts.add_other_ranks(self.feed.ranks, self._peers.named_totals)
+        return counts
 
     def _replay_carried(self) -> Iterator[Turn]:
         """After a load, yield again what earlier passes gave to the unfinished window."""
@@ -127,17 +147,17 @@ class Pass:
 
     def close(self) -> None:
         """The loop has ended or been left."""
-        self.running = False
+        self.running, self._count = False, None
         self.feed.close()
         if self.phase is TRAINING:
             self.phase = ENDED if self.has_run_out() else LEFT
 
     # Blocks
 
-    def join(self, peers: Peers, turn: Turn) -> None:
+    def join(self, turn: Turn) -> None:
         """The pass's one collective: check that the ranks agree, and learn the longest length."""
+        feed, peers, slot = self.feed, self._peers, turn.slot
         assert peers.ranks is not None
-        feed, slot = self.feed, turn.slot
         checksum, sampler_rank, world_size = feed.source.fingerprint(self.window_start.position)
         mine = PassStart(
             steps=slot.steps,
@@ -152,11 +172,15 @@ class Pass:
         feed.join(peers.ranks, peers.start_pass(mine, feed.own_length, self.rule.total_steps))
         if slot.place >= 0:
             turn.revise(self.rule.revised(feed, slot))
+        if turn.counts is not None:
+            turn.counts.add_other_ranks(peers.ranks, peers.named_totals)
 
     def make_filler_if_dropped(self, turn: Turn) -> None:
         """Undo a short rank's first batch, if no other rank could fill the window either."""
         if turn.slot.place == 0 and self.rule.drops(self.feed.length, 0, turn.slot.steps):
             turn.revise(turn.slot._replace(filler=True))
+            if turn.counts is not None:
+                turn.counts.make_filler()
 
     def add_late_turn(self) -> None:
         """Make a turn for a batch that a prefetcher took before the pass ended."""

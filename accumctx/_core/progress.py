@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .._data import Position
+from .counts import WindowCounts
 from .rules import Slot
 
 # Batches that an unfinished window took from earlier passes, as (the first one, how many).
@@ -31,6 +32,7 @@ class Turn:
     # Defaults stand on the class, so that a batch pays only for what differs.
     entered = False  # a block has been entered on it
     interrupted = False  # the latest such block ended in an exception
+    counts: WindowCounts | None = None  # of its window, under `wrap(totals=)`
     finished_window = 0  # the number, from 1, of the window that was counted on it
 
     def __init__(self, slot: Slot, samples: int | str | None) -> None:
@@ -42,6 +44,9 @@ class Turn:
 
     def note_samples(self, samples: int | str) -> None:
         self.samples = samples
+
+    def note_counts(self, counts: WindowCounts) -> None:
+        self.counts = counts
 
     def note_entered(self) -> None:
         self.entered, self.interrupted = True, False

@@ -13,6 +13,7 @@ from .._errors import AccumulationError, warn
 from .._guesses.which_pass import ReadAhead, Visitors
 from . import step_hooks
 from .accumulator import Accumulator
+from .counts import Count
 from .model import Model, Part
 from .observer import Observer
 from .optimizers import Optimizers, params_by_id
@@ -46,9 +47,9 @@ class Run:
 
     # Passes
 
-    def open_pass(self, source: Source, rule: WindowRule) -> Pass:
+    def open_pass(self, source: Source, rule: WindowRule, count: Count | None) -> Pass:
         """A new pass. It changes nothing here until a block is entered on one of its batches."""
-        pass_ = Pass(source, rule, self.next_start(), self.progress)
+        pass_ = Pass(source, rule, count, self.next_start(), self.progress, self.peers)
         self._visitors.began(pass_)
         return pass_
 
@@ -112,6 +113,8 @@ class Run:
         if previous is not None and abandoned:
             self._finish_turn(previous.turn)
             previous.overtake()
+            if previous.turn is not None and previous.turn.counts is not None:
+                self._drop_counted_windows()
         self.training, self.loader_replaced = pass_, False
         pass_.begin_training()
         if pass_.turn is not None:
@@ -168,7 +171,7 @@ class Run:
             )
         if pass_.feed.ranks is None and (self.peers.ranks or accumulator.model.replicas.ranks):
             self.peers.include(accumulator.model.replicas.ranks)
-            pass_.join(self.peers, turn)
+            pass_.join(turn)
         if not turn.entered and pass_.rule.tail == "drop":
             pass_.make_filler_if_dropped(turn)
         if accumulator.window.phase not in GATHERING:
@@ -216,8 +219,36 @@ class Run:
     def skip_closing_backward(self, accumulator: Accumulator, turn: Turn) -> None:
         """A closing block has ended with no backward. An empty window counts all the same."""
         on_ranks = accumulator.model.replicas.ranks is not None
-        if not (self.report_missed(turn) if on_ranks else accumulator.is_gathering()):
+        gathering = self.report_missed(turn) if on_ranks else accumulator.is_gathering()
+        self.refuse_if_counted(turn)
+        if not gathering:
             self.progress.count_window(turn)
+
+    def refuse_if_counted(self, turn: Turn) -> None:
+        """A window has missed its closing backward. One with totals cannot join the next."""
+        if turn.counts is None:
+            return
+        for each in self.accumulators.values():
+            if each.is_gathering():
+                each.window.drop()
+        self.progress.count_window(turn)
+        raise AccumulationError(
+            "The batch that closes a window was skipped. With totals= the window's losses are "
+            "divided by its own totals, so it cannot join the next, and makes no update. Run the "
+            "block and its backward on every batch, and filter samples before wrap() sees them."
+        )
+
+    def _drop_counted_windows(self) -> None:
+        gathering = [each for each in self.accumulators.values() if each.is_gathering()]
+        unwiped = [each for each in gathering if not each.is_wiped()]
+        for each in gathering:
+            each.window.drop()
+        if unwiped:
+            warn(
+                "The last pass was left in mid-window. With totals= its losses were divided by "
+                "that whole window's totals, so what it had gathered is discarded. To avoid this, "
+                "`break` only when micro.sync_gradients is true."
+            )
 
     def leave_closing_batch(self, pass_: Pass, turn: Turn) -> None:
         """The loop has asked for the batch after one that should have closed a window."""
@@ -226,6 +257,10 @@ class Run:
         if self.peers.ranks is not None and (not turn.finished_window or self._open_on_ranks()):
             gathering = self.report_missed(turn)
         if not turn.finished_window or len(self.accumulators) > 1:
+            if not turn.finished_window or any(
+                e.is_gathering() for e in self.accumulators.values()
+            ):
+                self.refuse_if_counted(turn)
             gathering = self._keep_unfinished_windows(
                 "The batch that closes a window was skipped,",
                 "To skip a batch and still update, call micro.backward(loss, weight=0).",

@@ -26,9 +26,10 @@ def close_without_backward(run: Run, accumulator: Accumulator, turn: Turn) -> No
     if window.phase in CLOSED or accumulator.turn is not turn:
         return
     run.guards.before_closing_unaided(accumulator)
+    if replicas.ranks is not None:
+        run.report_missed(turn)
+    run.refuse_if_counted(turn)
     if replicas.adapters:  # only a backward can make them reduce
-        if replicas.ranks is not None:
-            run.report_missed(turn)
         return
     window.close(window.local_totals(), turn)
     window.finish_gradients()

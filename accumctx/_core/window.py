@@ -19,7 +19,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from .._distributed.totals import Totals, Weighing
+from .._errors import AccumulationError
 from .._torch import HALVES, rescale, version, whole
+from .counts import WindowCounts
+from .metrics import Metric, Metrics
 from .model import Model
 from .progress import Turn
 
@@ -68,6 +71,8 @@ class Term:
     is_first: bool = True  # on its samples: further losses share its weight, and add none
     retain_graph: bool = False
     inputs: tuple[Tensor, ...] = ()
+    metrics: dict[str, Metric] | None = None
+    is_padding: bool = False  # it stands for no samples, and only keeps the ranks in step
 
 
 class Window:
@@ -103,18 +108,26 @@ class Window:
         self._local_loss: Tensor | float = 0.0
         self._batches = 0  # that weigh anything
         self._divisor = 0.0  # 0: `.grad` holds nothing yet
+        self._metrics: Metrics | None = None
+        self._places_weighed: dict[int, bool] = {}  # under totals: did all of each batch weigh?
         self._fp32_sums: dict[Tensor, Tensor] = {}
         self._sums_are_averaged = bool(self.options.sync_every_batch)
 
     # Count
 
-    def count(self, term: Term) -> None:
-        """Add a term's weight and loss to this rank's totals."""
+    def count(self, term: Term, turn: Turn) -> None:
+        """Add a term's weight, loss and metrics to this rank's totals."""
         loss, weight = term.loss, term.weight
         if not self._batches:  # until one weighs something, a loss may be a mere stand-in
             self._loss_kind = loss.dtype, loss.device
         if not self.begun:
             self._begin(loss)
+        if term.metrics:
+            self._metrics = self._metrics or Metrics()
+            self._metrics.add(term.metrics, weight)
+        if turn.counts is not None and not term.is_padding:
+            so_far = self._places_weighed.get(turn.slot.place, True)
+            self._places_weighed[turn.slot.place] = so_far and weight > 0
         if not weight:
             return
         if term.is_first:
@@ -144,7 +157,7 @@ class Window:
             self._scale_read = writes, scaler.get_scale()
         return self._scale_read[1]
 
-    def local_totals(self) -> Totals:
+    def local_totals(self, counts: WindowCounts | None = None) -> Totals:
         if self.reduction is None:
             weighing = Weighing.UNDECIDED
         elif self.reduction == "sum":
@@ -153,7 +166,10 @@ class Window:
             weighing = Weighing.MEANS_OVER_GIVEN_WEIGHTS
         else:
             weighing = Weighing.MEANS_OVER_SAMPLES
-        return Totals(self.phase in UNUSABLE, weighing, self.local_weight, self._local_loss)
+        spoiled = self.phase in UNUSABLE
+        left_out = counts is not None and not all(map(self._places_weighed.get, counts.places))
+        metrics = None if self._metrics is None else self._metrics.sums
+        return Totals(spoiled, weighing, self.local_weight, self._local_loss, left_out, metrics)
 
     @property
     def weight(self) -> float:
@@ -168,6 +184,11 @@ class Window:
         if isinstance(loss, Tensor):
             return loss.to(device, dtype)
         return torch.full((), loss, dtype=dtype, device=device)  # a copy would make the host wait
+
+    def metrics(self) -> dict[str, Tensor]:
+        """This rank's so far, and all ranks' once it has closed."""
+        sums = None if self.global_totals is None else self.global_totals.metrics
+        return (self._metrics or Metrics()).means(sums)
 
     # Divide
 
@@ -198,6 +219,13 @@ class Window:
 
     def close(self, totals: Totals, turn: Turn) -> None:
         """Put what has been gathered on its final scale, given the totals of all ranks."""
+        if totals.left_out and not totals.spoiled:
+            raise AccumulationError(
+                "Something that totals= had counted was left out of this window, by `continue` or "
+                "by a weight of 0, so the rest was divided by too large a total, and the window "
+                "makes no update. Give the backward every batch that has a number other than 0, "
+                "and filter samples before wrap() sees them."
+            )
         self.global_totals, self.closed_on = totals, turn
         if totals.spoiled:
             self.phase = DROPPED

@@ -50,11 +50,26 @@ class OverwriteCheck:
             raise AccumulationError(
                 "Reading one batch ahead, to find the stream's end, overwrote the current batch: "
                 "the stream reuses its buffers, and training would see the wrong data. Yield "
-                'copies (batch.clone()), or use wrap(..., tail="carry"), which reads nothing ahead.'
+                'copies (batch.clone()), or use wrap(..., tail="carry"), which reads nothing ahead '
+                "(but cannot go with totals=)."
             )
         with suppress(Exception):
             addresses = set(map(_address, before.arrays))
             self._may_reuse_memory = not addresses.isdisjoint(map(_address, arrays_in(following)))
+
+    def check_window(self, before: list[Remembered | None], batches: list[Any]) -> None:
+        """The same for a window that has been read whole, where a ring of buffers does harm too."""
+        pairs = [pair for pair in zip(before, batches, strict=True) if pair[0] is not None]
+        if any(old and (_arrays_replaced(old, now) or _values_changed(old)) for old, now in pairs):
+            raise AccumulationError(
+                "Reading a whole window, to count its totals, overwrote the current batch: the "
+                "loader reuses its buffers, and training would see the wrong data. Yield copies "
+                "(batch.clone())."
+            )
+        if len(pairs) > 1:
+            with suppress(Exception):
+                addresses = [set(map(_address, old.arrays)) for old, _ in pairs if old]
+                self._may_reuse_memory = len(set().union(*addresses)) < sum(map(len, addresses))
 
 
 def _arrays_replaced(before: Remembered, current: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,11 +17,9 @@ class _NoBatch(enum.Enum):
     """Stands where a batch would. None may be a batch, and an enum keeps its identity in a copy."""
 
     END = enum.auto()
-    UNREAD = enum.auto()
 
 
 END: Any = _NoBatch.END
-_UNREAD: Any = _NoBatch.UNREAD
 
 
 class Failure:
@@ -63,18 +62,14 @@ class Reader:
         self._snapshot = snapshot
         self._notes = notes
         self._pass_token = pass_token(iterator)
-        self._ahead = _UNREAD  # a batch, a Failure or END that has been read but not taken
-        self._overwrites = OverwriteCheck()
+        self._ahead: deque[Any] = deque()  # batches, Failures and perhaps END: read, but not taken
+        self._overwrites, self._window_overwrites = OverwriteCheck(), OverwriteCheck()
 
     # For the pass
 
     def take(self) -> Any:
         """The next batch, a `Failure` in its place, or END."""
-        batch = self._ahead
-        if batch is _UNREAD:
-            batch = self._pull()
-        else:
-            self._ahead = _UNREAD
+        batch = self._ahead.popleft() if self._ahead else self._pull()
         if batch is not END:
             self.taken += 1
             if self._notes:
@@ -85,9 +80,29 @@ class Reader:
         """Whether a batch follows `current`. Only a stream has to read it to know."""
         if self.length is not None:
             return self.taken < self.length
-        if self._ahead is _UNREAD and not self.exhausted:
+        if not self._ahead and not self.exhausted:
             self._look_ahead(current)
-        return not self.exhausted
+        return self._ahead[0] is not END if self._ahead else not self.exhausted
+
+    def read_window(self, current: Any, count: int) -> list[tuple[Any, Any]]:
+        """Read the `count` batches after `current`, or as many as there are, and keep them.
+
+        Returns each with its note.
+        """
+        if self.length is not None:
+            count = min(count, self.length - self.taken)
+        if count <= 0:
+            return []
+        held = [current, *(batch for batch in self._ahead if batch is not END)]
+        before = [self._window_overwrites.remember(batch) for batch in held]
+        while len(held) <= count and not (self._ahead and self._ahead[-1] is END):
+            self._ahead.append(batch := self._pull())
+            if batch is not END:
+                held.append(batch)
+                before.append(self._window_overwrites.remember(batch))
+        self._window_overwrites.check_window(before, held)
+        notes = itertools.chain(self._notes or (), itertools.repeat(None))
+        return list(zip(held[1 : count + 1], notes, strict=False))
 
     def snapshot(self) -> SourceState | None:
         """What is needed to go on after the batch last taken. Ask before looking ahead."""
@@ -99,16 +114,16 @@ class Reader:
 
     # For the source
 
-    def put_back(self, batch: Any) -> None:
-        """Make `batch` the next one to be taken."""
-        self._ahead = batch
+    def put_back(self, *batches: Any) -> None:
+        """Make these the next ones to be taken."""
+        self._ahead.extendleft(reversed(batches))
 
     def read_first(self) -> bool:
         """Read a batch now, which makes a lazy loader draw its order. Says if there was one."""
-        if self._ahead is _UNREAD:
-            self._ahead = self._pull()
+        if not self._ahead:
+            self._ahead.append(self._pull())
             self.exhausted = False  # only a pass that has asked for more has seen the end
-        return self._ahead is not END
+        return self._ahead[0] is not END
 
     def pass_over(self, count: int) -> None:
         """Read batches that were counted as taken. islice would call `iter()`, which may rewind."""
@@ -127,9 +142,9 @@ class Reader:
         self.iterator_reused |= later.iterator is self.iterator
 
     def close(self) -> list[Any]:
-        """Give up the batch that was read ahead, if there is one."""
-        ahead, self._ahead = self._ahead, _UNREAD
-        return [] if isinstance(ahead, (_NoBatch, Failure)) else [ahead]
+        """Give up the batches that were read ahead."""
+        ahead, self._ahead = self._ahead, deque()
+        return [batch for batch in ahead if not isinstance(batch, (_NoBatch, Failure))]
 
     def _pull(self) -> Any:
         if self.exhausted:
@@ -159,10 +174,10 @@ class Reader:
     def _look_ahead(self, current: Any) -> None:
         before = self._overwrites.remember(current)
         try:
-            self._ahead = self._pull()
+            self._ahead.append(self._pull())
         except AccumulationError:  # the next `take` raises it again: let this batch train first
             return
-        self._overwrites.check(before, current, self._ahead)
+        self._overwrites.check(before, current, self._ahead[0])
 
 
 def pass_token(iterator: object) -> object:

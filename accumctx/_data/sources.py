@@ -93,11 +93,11 @@ class Source:
         numbers_before = {} if left_over is None else loaders.numbers_in(left_over[0])
         reader = self._open(position)
         if left_over is not None and self._goes_on_from_last_pass(position):
-            iterator, batch = left_over
+            iterator, batches = left_over
             if reader.iterator is iterator and not loaders.was_rewound(
                 iterator, self.loader, numbers_before
             ):
-                reader.put_back(batch)
+                reader.put_back(*batches)
         reader.expect(self.length())
         for earlier in list(self._open_readers):  # one atomic copy, as threads may open others
             earlier.give_way_to(reader)
@@ -136,9 +136,9 @@ class Source:
         #     train = wrap((batch for batch in batches), steps=4)
         #     for batch in train: break
         #     for batch in train: ...
-        for batch in reader.close():
+        if batches := reader.close():
             if loaders.outlives_its_pass(reader.iterator, self.loader):
-                self._left_over = reader.iterator, batch
+                self._left_over = reader.iterator, batches
         self._has_yielded |= reader.taken > 0
 
     def any_batch(self) -> Any:

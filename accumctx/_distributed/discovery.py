@@ -47,7 +47,7 @@ def find_replicas(
             f"The model's wrappers and wrap(group=) name different ranks: {sorted(spans)}. No "
             "one total weight fits them all. Use the same data-parallel group throughout."
         )
-    return Replicas(adapters)
+    return Replicas(adapters, peers.named_metrics)
 
 
 def _adapters_of(modules: list[nn.Module], known: Sequence[Adapter]) -> list[Adapter]:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from .._errors import AccumulationError
 from .._world import world
+from .named import NamedMetrics, NamedNumbers
 from .ranks import SAME_PLACE, SAME_STEPS, Occasion, Ranks
-from .totals import Totals, Weighing, WindowEnd, gather_totals
+from .totals import Totals, Weighing, WindowEnd, gather_ends, totals_of
 
 _STREAM = -1  # stands for a length of None in a collective
 
@@ -45,6 +46,7 @@ class Peers:
         self.ranks = group if group is not None and group.size > 1 else None
         self.ignores_other_processes = False
         self.reducer_armed = False  # DDP has had a closing forward, perhaps with no backward
+        self.named_totals, self.named_metrics = NamedNumbers(), NamedMetrics()
         self._longest_by_length: dict[int, int] = {}  # from the latest pass
         self._total_steps_answers: dict[int | None, tuple[int, int]] = {}  # by own length
         self._missed: tuple[object, Totals] | None = None  # the latest such turn, and the answer
@@ -112,10 +114,8 @@ class Peers:
             self.reducer_armed = True
             # Noted first, so that a loop which catches the error does not ask again alone.
             self._missed = turn, Totals(False, Weighing.UNDECIDED, 0.0, 0.0)
-            end = WindowEnd(
-                steps, place, -1, True, False, spoiled, Weighing.UNDECIDED, open_windows, 0.0
-            )
-            self._missed = turn, gather_totals(self.ranks, end)
+            end = WindowEnd(steps, place, missed=True, spoiled=spoiled, weight=open_windows)
+            self._missed = turn, totals_of(gather_ends(self.ranks, end))
         return self._missed[1]
 
     def disarm_reducer(self) -> None:

@@ -36,6 +36,7 @@ class Occasion(enum.IntEnum):
     COUNTING_CHUNKS = 6
     GATHERING_ROWS = 7
     WEIGHING_GATHERED_ROWS = 8
+    ADDING_UP_TOTALS = 9
 
 
 def device_types(group: Any) -> list[str]:

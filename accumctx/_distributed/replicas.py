@@ -12,14 +12,16 @@ from torch.autograd.graph import get_gradient_edge
 from .. import _torch
 from .._errors import AccumulationError
 from .adapter import Adapter
+from .named import NamedMetrics
 from .ranks import Occasion
-from .totals import Totals, Weighing, WindowEnd, gather_totals
+from .totals import Totals, WindowEnd, gather_ends, totals_of
 
 
 class Replicas:
     """All of a model's adapters as one. A plain model has none, and then this does nothing."""
 
-    def __init__(self, adapters: Sequence[Adapter] = ()) -> None:
+    def __init__(self, adapters: Sequence[Adapter], metrics: NamedMetrics) -> None:
+        self._metrics = metrics
         self.adapters = adapters
         self.size = adapters[0].ranks.size if adapters else 1
         self.ranks = adapters[0].ranks if self.size > 1 else None
@@ -49,9 +51,8 @@ class Replicas:
     def give_up(self, steps: int, place: int, model: int) -> None:
         """Make the other ranks raise where they wait for this one's totals."""
         if self.ranks is not None:
-            end = WindowEnd(steps, place, model, False, True, True, Weighing.UNDECIDED, 0.0, 0.0)
             with suppress(AccumulationError):  # this rank has a better one to raise
-                gather_totals(self.ranks, end)
+                gather_ends(self.ranks, WindowEnd(steps, place, model, gave_up=True))
 
     def is_sharded(self) -> bool:
         return any(adapter.is_sharded for adapter in self.adapters)
@@ -59,19 +60,32 @@ class Replicas:
     def has_static_graph(self) -> bool:
         return any(adapter.has_static_graph for adapter in self.adapters)
 
-    def total(self, local_totals: Totals, steps: int, place: int, model: int) -> Totals:
+    def total(self, own: Totals, steps: int, place: int, model: int) -> Totals:
         """The window's totals over all ranks. The numbers say which window, for them to compare."""
-        if self.ranks is None:
-            return local_totals
-        end = WindowEnd(steps, place, model, False, False, *local_totals)
-        if self.ranks.accelerator is None:
-            return gather_totals(self.ranks, end)
-        # The weights meet on the CPU, and taking the loss there would wait for the forward.
-        totals = gather_totals(self.ranks, end._replace(loss=0.0))
-        loss = torch.zeros((), dtype=torch.float64, device=self.ranks.accelerator)
-        own = local_totals.loss
-        loss += own.to(loss.device) if isinstance(own, Tensor) else own
-        return totals._replace(loss=self.ranks.add_up(loss))
+        ranks, metrics = self.ranks, own.metrics or {}
+        if ranks is None:
+            return own
+        end = WindowEnd(
+            steps,
+            place,
+            model,
+            spoiled=own.spoiled,
+            left_out=own.left_out,
+            weighing=own.weighing,
+            metrics_code=self._metrics.code(metrics),
+            weight=own.weight,
+            # Where the weights meet on the CPU, taking the loss there would wait for the forward.
+            loss=own.loss if ranks.accelerator is None else 0.0,
+        )
+        ends = gather_ends(ranks, end)
+        totals = totals_of(ends)
+        if ranks.accelerator is not None:
+            loss = torch.zeros((), dtype=torch.float64, device=ranks.accelerator)
+            loss += own.loss.to(loss.device) if isinstance(own.loss, Tensor) else own.loss
+            totals = totals._replace(loss=ranks.add_up(loss))
+        if any(codes := [int(end.metrics_code) for end in ends]):
+            totals = totals._replace(metrics=self._metrics.add_up(ranks, metrics, codes))
+        return totals
 
     def largest(self, number: float, occasion: Occasion = Occasion.IN_MID_WINDOW) -> float:
         """The largest of the ranks' numbers."""

@@ -78,7 +78,8 @@ def check_further_backward(accumulator: Accumulator, weight: float, first_weight
         raise AccumulationError(
             f"The losses of one block share one weight, but got weight={weight:g} after "
             f"{first_weight:g}. If they are over the same samples, pass the same weight=, or leave "
-            "it out of the later calls. For parts of a batch, use micro.backward_in_chunks()."
+            "it out of the later calls. For terms with different denominators, use "
+            "wrap(totals=), and for parts of a batch, micro.backward_in_chunks()."
         )
     if accumulator.window.stepped_by or accumulator.window.overflow:
         raise AccumulationError(

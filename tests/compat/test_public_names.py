@@ -27,7 +27,7 @@ def test_public_names():
         (
             accumulate(make_model(), loader),
             "all_gather backward backward_in_chunks chunk_size every forward_in_chunks grad_norm "
-            "is_filler step sync_gradients unscale updated window_loss "
+            "is_filler step sync_gradients totals unscale updated window_loss window_metrics "
             "window_weight",
         ),
     ]:
