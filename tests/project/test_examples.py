@@ -116,6 +116,17 @@ def test_gan(run):
     assert list(map(float, mean)) == pytest.approx([2, -1], abs=0.3)
 
 
+def test_contrastive(run):
+    lines = run("contrastive.py", "--pairs", 80, "--epochs", 5).splitlines()
+    assert lines[-1].startswith("update 5: 80 pairs")
+    assert float(lines[-1].split()[-1]) < 1 < float(lines[0].split()[-1])
+
+
+def test_grpo(run):
+    first, *_, last = (float(line.split()[-1]) for line in run("grpo.py").splitlines())
+    assert first < 0.5 and last > 0.95
+
+
 @pytest.mark.download
 @pytest.mark.filterwarnings("default", "error::accumctx.AccumulationWarning")
 def test_finetune_resumes_after_sigkill(run, tmp_path):

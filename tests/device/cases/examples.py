@@ -58,6 +58,19 @@ def case_gan():
     assert_on_the_device(variables["generator"])
 
 
+def case_contrastive():
+    with no_float64():
+        lines, variables = run("contrastive.py", "--pairs", 40, "--epochs", 2)
+    assert_on_the_device(variables["model"])
+    assert float(lines[1].split()[-1]) < float(lines[0].split()[-1]), lines
+
+
+def case_grpo():
+    with no_float64():
+        _, variables = run("grpo.py", "--rollouts", 2)
+    assert_on_the_device(variables["policy"])
+
+
 def case_ranks_on_one_rank():
     if device().type == "mps":
         pytest.skip("MPS has no collectives")
