@@ -93,9 +93,9 @@ class AccumulationLoader(Generic[Batch]):
                 given = f"tail={tail!r}" if self._steps is None else f"steps={self._steps!r}"
                 raise ValueError(
                     f"A WindowSampler decides where windows end, so {given} would contradict it. "
-                    "Leave it out, and use the sampler's window_size and drop_last."
+                    "Leave it out, and use the sampler's window_size, window_tokens or drop_last."
                 )
-            return source, PlanRule(source.windows)
+            return source, PlanRule()
         if tail == "drop" and source.length() is None:
             raise ValueError(
                 "tail='drop' needs a length that can be trusted (a map-style DataLoader or a "
@@ -126,11 +126,13 @@ class AccumulationLoader(Generic[Batch]):
             _checkpoint.change_source(self._run, self._source, source)
             self._source, self._rule = source, rule
 
+    def _current_pass(self) -> Pass | None:
+        """The pass that is being trained on. With None, a question is about the next one."""
+        pass_ = None if self._run.loader_replaced else self._run.training
+        return pass_ if pass_ is not None and pass_.running else None
+
     def __len__(self) -> int:
-        source, run = self._source, self._run
-        pass_ = run.training
-        if pass_ is not None and (run.loader_replaced or not pass_.running):
-            pass_ = None  # the question is about the next one
+        source, run, pass_ = self._source, self._run, self._current_pass()
         if isinstance(source, PlannedSource):
             position = None if pass_ is None else pass_.window_start.position
             return source.batches_in(source.epoch_at(position))
@@ -186,7 +188,9 @@ class AccumulationLoader(Generic[Batch]):
         epochs = integer("epochs", epochs, 0)
         source, peers = self._source, self._run.peers
         if isinstance(source, PlannedSource):
-            return source.windows * epochs
+            pass_ = self._current_pass()
+            start = self._run.next_start() if pass_ is None else pass_.window_start
+            return source.total_steps(epochs, start.position, start.epoch)
         own_length = source.length()
         length = peers.longest_length(own_length)
         if length is None:

@@ -99,6 +99,17 @@ _OWN_STATE = record(
     {"state": _ANYTHING, "epochs": _EPOCHS}, optional=_PASSES | {"on_cpu": list_of(_FLAG)}
 )
 
+_SAMPLER_SETTINGS = {
+    "dataset size": _COUNT,
+    "shuffle": _FLAG,
+    "seed": _INTEGER,
+    "drop_last": _FLAG,
+    "group_by_length": _FLAG,
+    "checksum of lengths": _COUNT,
+}
+_BY_SAMPLES = record(_SAMPLER_SETTINGS | {"window_size": _COUNT})
+_BY_TOKENS = record(_SAMPLER_SETTINGS | {"window_tokens": _COUNT})
+
 _PLACES = {
     "stream": _place(source=_ANY_LOADER, in_a_pass=_NO_ORDER, between_passes=_NO_ORDER),
     "sequence": _place(source=_ANY_LOADER, in_a_pass=_NO_ORDER, between_passes=_NO_ORDER),
@@ -114,17 +125,7 @@ _PLACES = {
         between_passes=record(_GENERATORS, optional=_PASSES),
     ),
     "WindowSampler": _place(
-        source=record(
-            {
-                "dataset size": _COUNT,
-                "window_size": _COUNT,
-                "shuffle": _FLAG,
-                "seed": _INTEGER,
-                "drop_last": _FLAG,
-                "group_by_length": _FLAG,
-                "checksum of lengths": _COUNT,
-            }
-        ),
+        source=chosen_by(lambda source: _BY_TOKENS if "window_tokens" in source else _BY_SAMPLES),
         in_a_pass=record({"epoch": _COUNT, "window": _COUNT}),
         between_passes=record({"epoch": _COUNT, "live_workers": _OPTION}),
     ),

@@ -181,9 +181,6 @@ class CountRule(WindowRule):
 class PlanRule(WindowRule):
     """A `WindowSampler` has planned the windows, and a note on each batch tells its place."""
 
-    def __init__(self, windows: int) -> None:
-        self._windows = windows  # in a pass
-
     @override
     def next_slot(self, batches: Batches, previous: Slot, global_step: int) -> Slot | None:
         place = previous.place + 1
@@ -194,9 +191,9 @@ class PlanRule(WindowRule):
         closing = to_come == 0
         if closing:
             batches.mark_window_end()
-        last = closing and plan.window + 1 == self._windows
+        last = closing and plan.in_last_window
         return Slot(place, plan.micro_step, plan.steps, to_come, closing, last, plan.filler)
 
     @override
     def total_steps(self, length: int, epochs: int) -> int:
-        return self._windows * epochs
+        raise AssertionError("A planned pass has no length. Its source counts the windows.")

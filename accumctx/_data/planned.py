@@ -50,11 +50,6 @@ class PlannedSource(Source):
     # The plan
 
     @property
-    def windows(self) -> int:
-        """How many windows an epoch has."""
-        return self.sampler._windows
-
-    @property
     def world_size(self) -> int:
         """How many ranks share each window."""
         return self.sampler._world_size
@@ -62,6 +57,14 @@ class PlannedSource(Source):
     def batches_in(self, epoch: int) -> int:
         """How many micro-batches each rank gets in the sampler's `epoch`."""
         return self.sampler._count(epoch)
+
+    def total_steps(self, epochs: int, position: Position | None, passes_before: int) -> int:
+        """The windows in a run's first `epochs` passes, given where one of its passes starts.
+
+        Epochs may differ, and `set_epoch` may have started the run at any of them.
+        """
+        first = max(0, self.epoch_at(position) - passes_before)
+        return sum(map(self.sampler._count_windows, range(first, first + epochs)))
 
     def epoch_at(self, position: Position | None) -> int:
         """The sampler's epoch in a pass that is read from `position`."""

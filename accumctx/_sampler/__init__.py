@@ -29,20 +29,25 @@ class Planned(NamedTuple):
     micro_step: int  # its place in that window
     steps: int  # micro-batches in that window
     filler: bool  # the window has no samples left for this rank, so this repeats one at weight 0
+    in_last_window: bool  # of the epoch
 
 
 class WindowSampler(Sampler[list[int]]):
     """A batch sampler that chooses each update's samples first, and splits them afterwards.
 
-    Which samples share an update depends only on the data, `window_size`, `group_by_length`,
-    `shuffle`, `seed` and the epoch. `wrap` takes the window ends from it and advances its epoch.
+    Which samples share an update does not depend on `batch_size`, `max_tokens` or the ranks.
+    `wrap` takes the window ends from it and advances its epoch.
 
     >>> list(WindowSampler(10, window_size=6, batch_size=4, shuffle=False))
     [[0, 1, 2], [3, 4, 5], [6, 7, 8, 9]]
+    >>> list(WindowSampler(5, window_tokens=8, lengths=[5, 3, 4, 2, 7], shuffle=False))
+    [[0, 1], [2, 3], [4]]
 
     Args:
         data: A sized dataset, or its size.
         window_size: Samples in one update, over all ranks.
+        window_tokens: In place of `window_size`: an update takes as many of the next samples
+            as keep the sum of their `lengths` within this, over all ranks.
         batch_size: The most samples in a micro-batch.
         lengths: Each sample's length, as a list, array or tensor. Similar lengths are then
             packed into the same micro-batch, and the ranks get similar work.
@@ -50,16 +55,19 @@ class WindowSampler(Sampler[list[int]]):
         group_by_length: Also make whole windows of similar lengths. This changes the updates.
         shuffle: Draw a new order for each epoch.
         seed: The same on every rank.
-        drop_last: Leave out each epoch's last window if it is short.
+        drop_last: Leave out each epoch's last window unless it is exactly full.
         rank: This process's data-parallel rank; by default its global rank.
         world_size: The number of data-parallel ranks; by default all processes.
     """
 
+    _window_tokens: int | None = None  # older pickles lack it
+
     def __init__(
         self,
         data: Sized | SupportsIndex,
-        window_size: SupportsIndex,
+        window_size: SupportsIndex | None = None,
         *,
+        window_tokens: SupportsIndex | None = None,
         batch_size: SupportsIndex | None = None,
         lengths: Sized | None = None,
         max_tokens: SupportsIndex | None = None,
@@ -71,36 +79,44 @@ class WindowSampler(Sampler[list[int]]):
         world_size: SupportsIndex | None = None,
     ) -> None:
         self._size = len(data) if isinstance(data, Sized) else integer("data", data, 0)
-        self._window_size = integer("window_size", window_size)
+        _check_one_measure(window_size, window_tokens, group_by_length)
+        self._window_size = None if window_size is None else integer("window_size", window_size)
+        if window_tokens is not None:
+            self._window_tokens = integer("window_tokens", window_tokens)
         self._batch_size = None if batch_size is None else integer("batch_size", batch_size)
         self._max_tokens = None if max_tokens is None else integer("max_tokens", max_tokens)
-        if lengths is None and (max_tokens is not None or group_by_length):
-            setting = "group_by_length=True" if group_by_length else f"max_tokens={max_tokens}"
-            raise ValueError(f"{setting} needs each sample's length: pass lengths=.")
-        self._lengths = (
-            None if lengths is None else as_lengths(lengths, self._size, self._max_tokens)
-        )
+        self._lengths = None
+        if lengths is not None:
+            self._lengths = as_lengths(lengths, self._size, self._max_tokens, self._window_tokens)
+        elif window_tokens is not None:
+            raise _needs_lengths(f"window_tokens={window_tokens}")
+        elif group_by_length:
+            raise _needs_lengths("group_by_length=True")
+        elif max_tokens is not None:
+            raise _needs_lengths(f"max_tokens={max_tokens}")
         self._group_by = self._lengths if group_by_length else None
         self._shuffle = bool(shuffle)
         self._seed = integer("seed", seed, None)
-        # An epoch's samples, and its windows.
-        self._used = self._size - (self._size % self._window_size if drop_last else 0)
-        self._windows = packing.ceil_div(self._used, self._window_size)
+        if self._window_size is not None:  # then every epoch has this many samples and windows
+            self._used = self._size - (self._size % self._window_size if drop_last else 0)
+            self._windows = packing.ceil_div(self._used, self._window_size)
         self._rank = integer("rank", world()[0] if rank is None else rank, 0)
         self._world_size = integer("world_size", world()[1] if world_size is None else world_size)
         if self._rank >= self._world_size:
             raise ValueError(
                 f"rank must be less than world_size={self._world_size}, got {self._rank}."
             )
+        measure, amount = self._measure()
+        deciding_lengths = self._group_by if window_tokens is None else self._lengths
         # Everything that the windows depend on, bar the epoch. Checkpoints hold these keys.
         self._identity = {
             "dataset size": self._size,
-            "window_size": self._window_size,
+            measure: amount,
             "shuffle": self._shuffle,
             "seed": self._seed,
             "drop_last": bool(drop_last),
             "group_by_length": bool(group_by_length),
-            "checksum of lengths": zlib.crc32(self._group_by or b""),
+            "checksum of lengths": zlib.crc32(deciding_lengths or b""),
         }
         self._epoch = 0
         self._lent: Iterator[list[int]] | None = None  # see `_following`
@@ -118,11 +134,18 @@ class WindowSampler(Sampler[list[int]]):
         return self._count(self._epoch)
 
     def __repr__(self) -> str:
+        measure, amount = self._measure()
         return (
-            f"WindowSampler({self._size}, window_size={self._window_size}, "
+            f"WindowSampler({self._size}, {measure}={amount}, "
             f"batch_size={self._batch_size}, max_tokens={self._max_tokens}, seed={self._seed}, "
             f"rank={self._rank}, world_size={self._world_size})"
         )
+
+    def _measure(self) -> tuple[str, int | None]:
+        """The name and value of the argument that says how large a window is."""
+        if self._window_tokens is None:
+            return "window_size", self._window_size
+        return "window_tokens", self._window_tokens
 
     def _advance_past(self, epoch: int) -> None:
         """Move on from `epoch`, unless `set_epoch` has already chosen another."""
@@ -139,8 +162,8 @@ class WindowSampler(Sampler[list[int]]):
             self._lent = None
 
     def _count(self, epoch: int) -> int:
-        """This rank's micro-batches in `epoch`. Under `max_tokens` that takes planning it all."""
-        if self._max_tokens is None:
+        """This rank's micro-batches in `epoch`. A cap on tokens makes it plan them all."""
+        if self._window_size is not None and self._max_tokens is None:
             at_once = (self._batch_size or self._window_size) * self._world_size
             full_windows, left_over = divmod(self._used, self._window_size)
             steps = packing.ceil_div(self._window_size, at_once)
@@ -154,13 +177,65 @@ class WindowSampler(Sampler[list[int]]):
         """By epoch. In mid-pass `len(train)` is about this one, and `len(sampler)` the next."""
         return {}
 
+    def _count_windows(self, epoch: int) -> int:
+        """The windows in `epoch`. Under `window_tokens` that takes cutting them all."""
+        if self._window_size is not None:
+            return self._windows
+        seed = self._order_seed(epoch)
+        if seed not in self._window_counts:
+            self._window_counts[seed] = sum(1 for _ in self._cut(epoch))
+        return self._window_counts[seed]
+
+    @functools.cached_property
+    def _window_counts(self) -> dict[str | None, int]:
+        """By the seed of the order, as a loop may ask for `total_steps()` on each batch."""
+        return {}
+
+    def _order_seed(self, epoch: int) -> str | None:
+        return f"{self._seed}/{epoch}" if self._shuffle else None
+
+    def _cut(self, epoch: int) -> Iterator[list[int]]:
+        """The windows of `epoch`, each cut only when it is asked for."""
+        seed = self._order_seed(epoch)
+        if self._window_size is not None:
+            return packing.windows(self._size, self._used, self._window_size, seed, self._group_by)
+        assert self._lengths is not None and self._window_tokens is not None
+        drop_last = bool(self._identity["drop_last"])
+        return packing.token_windows(self._lengths, self._window_tokens, seed, drop_last)
+
     def _plan(self, epoch: int, first_window: int = 0) -> Iterator[Planned]:
         """This rank's micro-batches in `epoch`, from `first_window` on."""
-        seed = f"{self._seed}/{epoch}" if self._shuffle else None
-        windows = packing.windows(self._size, self._used, self._window_size, seed, self._group_by)
-        for number, window in itertools.islice(enumerate(windows), first_window, None):
+        windows = itertools.islice(self._cut(epoch), first_window, None)
+        # Looking one window ahead tells which is the last. A count would hold up the first batch.
+        with_next = itertools.pairwise(itertools.chain(windows, [[]]))
+        for number, (window, following) in enumerate(with_next, first_window):
             hand = packing.deal(
                 window, self._world_size, self._batch_size, self._lengths, self._max_tokens
             )[self._rank]
             for micro_step, batch in enumerate(hand):
-                yield Planned(batch or window[:1], number, micro_step, len(hand), filler=not batch)
+                yield Planned(
+                    indices=batch or window[:1],
+                    window=number,
+                    micro_step=micro_step,
+                    steps=len(hand),
+                    filler=not batch,
+                    in_last_window=not following,
+                )
+
+
+def _check_one_measure(window_size: object, window_tokens: object, group_by_length: bool) -> None:
+    if (window_size is None) == (window_tokens is None):
+        raise ValueError(
+            "A window is measured in samples or in tokens, so pass one of window_size= and "
+            f"window_tokens=. Got window_size={window_size!r} and window_tokens={window_tokens!r}."
+        )
+    if window_tokens is not None and group_by_length:
+        raise ValueError(
+            f"group_by_length=True would reorder the samples, but window_tokens={window_tokens!r} "
+            "fills each window in the epoch's order. Leave it out: similar lengths still share a "
+            "micro-batch. To group whole windows, use window_size."
+        )
+
+
+def _needs_lengths(setting: str) -> ValueError:
+    return ValueError(f"{setting} needs each sample's length: pass lengths=.")

@@ -11,8 +11,10 @@ import torch
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def as_lengths(lengths: Any, size: int, max_tokens: int | None) -> array[int]:
-    """A checked copy at four bytes a sample."""
+def as_lengths(
+    lengths: Any, size: int, max_tokens: int | None, window_tokens: int | None = None
+) -> array[int]:
+    """A checked copy at four bytes a sample. Each sample must fit within both caps."""
     if not isinstance(lengths, Sized):
         raise TypeError(f"lengths must be a list, an array or a tensor, got {lengths!r}.")
     given: Any = lengths
@@ -30,11 +32,12 @@ def as_lengths(lengths: Any, size: int, max_tokens: int | None) -> array[int]:
     shortest, longest = map(int, view.aminmax())
     if shortest < 0:
         raise ValueError(f"lengths[{packed.index(shortest)}] is {shortest}; it must be 0 or more.")
-    if max_tokens is not None and longest > max_tokens:
-        raise ValueError(
-            f"lengths[{packed.index(longest)}] is {longest}, more than max_tokens={max_tokens}. "
-            "Truncate or remove that sample, or raise max_tokens."
-        )
+    for name, cap in (("max_tokens", max_tokens), ("window_tokens", window_tokens)):
+        if cap is not None and longest > cap:
+            raise ValueError(
+                f"lengths[{packed.index(longest)}] is {longest}, more than {name}={cap}. "
+                f"Truncate or remove that sample, or raise {name}."
+            )
     return packed
 
 

@@ -1,7 +1,7 @@
 """Planning with plain lists: which samples make a window, and how a window is cut up.
 
-The order of `windows` is a promise to users. It rests on `Random.random()` alone, the one
-method whose sequence Python keeps the same across versions.
+What `windows` and `token_windows` yield is a promise to users. It rests on `Random.random()` alone,
+the one method whose sequence Python keeps the same across versions.
 """
 
 from __future__ import annotations
@@ -29,11 +29,16 @@ def shuffled(size: int, seed: str) -> Iterator[int]:
         moved[other] = moved[place] or place + 1
 
 
+def epoch_order(size: int, seed: str | None) -> Iterator[int]:
+    """An epoch's samples, shuffled unless `seed` is None."""
+    return iter(range(size)) if seed is None else shuffled(size, seed)
+
+
 def windows(
     size: int, used: int, window_size: int, seed: str | None, group_by: Sequence[int] | None
 ) -> Iterator[list[int]]:
     """Cut the first `used` of `size` samples, shuffled unless `seed` is None, into windows."""
-    order = itertools.islice(range(size) if seed is None else shuffled(size, seed), used)
+    order = itertools.islice(epoch_order(size, seed), used)
     if group_by is None:
         while window := list(itertools.islice(order, window_size)):
             yield window
@@ -50,6 +55,23 @@ def windows(
             yield pool[place * window_size : (place + 1) * window_size]
         if short:
             yield short
+
+
+def token_windows(
+    lengths: Sequence[int], window_tokens: int, seed: str | None, drop_last: bool
+) -> Iterator[list[int]]:
+    """Cut an epoch's samples into windows whose lengths add up to `window_tokens` or less."""
+    window: list[int] = []
+    room = window_tokens
+    for sample in epoch_order(len(lengths), seed):
+        length = lengths[sample]
+        if length > room:  # so a full window still takes the empty samples that follow it
+            yield window
+            window, room = [], window_tokens
+        window.append(sample)
+        room -= length
+    if window and not (drop_last and room > 0):
+        yield window
 
 
 def deal(

@@ -88,10 +88,10 @@ def test_a_slot_is_revised_when_another_rank_turns_out_longer():
 
 
 def test_a_plan_is_followed():
-    plan = [(0, 0, 2, False), (0, 1, 2, False), (1, 0, 1, True)]
-    fields = "window", "micro_step", "steps", "filler"
+    plan = [(False, 0, 2, False), (False, 1, 2, False), (True, 0, 1, True)]
+    fields = "in_last_window", "micro_step", "steps", "filler"
     notes = [SimpleNamespace(**dict(zip(fields, row, strict=True))) for row in plan]
-    slots = cut(PlanRule(windows=2), Listed(notes, stream=True))[1]
+    slots = cut(PlanRule(), Listed(notes, stream=True))[1]
     assert [(slot.closing, slot.last, slot.filler) for slot in slots] == [
         (False, False, False),
         (True, False, False),
