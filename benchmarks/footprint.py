@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import torch
+from torch.utils.data import DataLoader
 
 from . import processes
 from .timing import table
@@ -51,6 +52,27 @@ def measure_sampler(size):
     return first, time.perf_counter() - start, peak_mb() - before
 
 
+def measure_token_windows(size):
+    from accumctx import WindowSampler, wrap
+
+    lengths = torch.randint(1, 512, (size,), dtype=torch.int32)
+    before, start = peak_mb(), time.perf_counter()
+    sampler = WindowSampler(size, window_tokens=512 * 256, batch_size=8, lengths=lengths)
+    train = wrap(DataLoader(range(size), batch_sampler=sampler))
+    next(iter(train))
+    first = time.perf_counter()
+    train.total_steps()
+    return first - start, time.perf_counter() - first, peak_mb() - before
+
+
+def rows_at_scale(measure):
+    rows = []
+    for size in (10**5, 10**6, 10**7):
+        first, epoch, memory = processes.run(__name__, measure, size)
+        rows.append([f"{size:,}", f"{first:.2f} s", f"{epoch:.1f} s", f"{memory:.0f} MB"])
+    return rows
+
+
 def main(peers):
     compileall.compile_dir(Path(__file__).parents[1] / "accumctx", quiet=1)  # as pip does
     imports = sorted(processes.run(__name__, "import") * 1e3 for _ in range(7))
@@ -58,11 +80,10 @@ def main(peers):
     table(["`import accumctx` after torch"], [[spread]])
     peaks = [[f"{n:,}", f"{processes.run(__name__, 'memory', n):.0f} MB"] for n in (2, 64, 10_000)]
     table(["steps", "peak memory of the process"], peaks)
-    rows = []
-    for size in (10**5, 10**6, 10**7):
-        first, epoch, memory = processes.run(__name__, "sampler", size)
-        rows.append([f"{size:,}", f"{first:.2f} s", f"{epoch:.1f} s", f"{memory:.0f} MB"])
-    table(["samples, with `lengths`", "first batch", "whole epoch", "added memory"], rows)
+    columns = ["samples, with `lengths`", "first batch", "whole epoch", "added memory"]
+    table(columns, rows_at_scale("sampler"))
+    columns = ["samples, with `window_tokens`", "first batch", "`total_steps(1)`", "added memory"]
+    table(columns, rows_at_scale("token_windows"))
 
 
 if __name__ == "__main__":
