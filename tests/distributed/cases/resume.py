@@ -17,14 +17,17 @@ from tests.support.launch import over
 from tests.support.loaders import stateful
 from tests.support.oracle import (
     assert_same,
+    big_batch,
     make_batches,
     make_data,
     make_model,
     sgd,
+    token_loss,
     train,
     train_on,
 )
 from tests.support.ranks import mine
+from tests.support.token_windows import big_batches, token_loader
 
 FOLDERS = (f"{os.environ.get('CASE_FOLDER')}/dcp{n}" for n in itertools.count())
 DATA = make_data(22)
@@ -87,6 +90,20 @@ def case_saved_at_2x2x2_resumed_at_8x1x1():
             assert_same(
                 run(loader, DDP(make_model(), process_group=alone), folder, group=alone), wanted
             )
+
+
+def case_token_windows_are_the_big_batch_and_resume_on_one_rank():
+    wanted = big_batch(windows := big_batches(range(2)), token_loss)
+    loader = token_loader(batch_size=1)  # a window with an odd number of samples needs filler
+    assert any(len(batch[0]) % 2 for (batch,) in windows)
+    assert loader.total_steps(2) == len(windows)
+    assert_same(run(loader, DDP(make_model()), saves=(saves := [])), wanted)
+    alone = mine([dist.new_group([rank]) for rank in range(2)])
+    for folder in saves[::4]:
+        assert_same(run(token_loader(max_tokens=16), DDP(make_model()), folder), wanted)
+        loader = token_loader(rank=0, world_size=1)
+        model = DDP(make_model(), process_group=alone)
+        assert_same(run(loader, model, folder, group=alone), wanted)
 
 
 @over("DistributedSampler", "shuffle")
