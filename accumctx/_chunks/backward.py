@@ -59,6 +59,7 @@ class ChunkedBackward:
         if self._replicas.is_sharded():  # every forward holds collectives, so all need as many
             count = int(self._replicas.largest(count, Occasion.COUNTING_CHUNKS))
         self._run.guards.chunks_planned(self._accumulator, self._turn, self._cutter.batch, count)
+        self._accumulator.window.note_chunks()
         every_batch = self._accumulator.window.options.sync_every_batch
         for number in range(count):
             rows = plan[number] if number < len(plan) else plan[0][:1]
@@ -101,7 +102,7 @@ class ChunkedBackward:
                 replicas.give_up(turn.slot.steps, turn.slot.place, accumulator.serial)
             raise
         if replicas.ranks is not None:
-            nothing = torch.zeros((), device=accumulator.model.params[0].device, requires_grad=True)
+            nothing = torch.zeros_like(accumulator.window.loss(), requires_grad=True)
             self._add(Term(nothing, 0.0, self._reduction, True, True, 0, True, is_padding=True))
 
     def _halve_until_it_fits(self, *, finishing: bool) -> None:

@@ -265,6 +265,10 @@ class Window:
                 self._fp32_sums[param] = grad.float() if total is None else total.add_(grad)
                 param.grad = None
 
+    def note_chunks(self) -> None:
+        """A rank with several chunks keeps sums of its own, so one with a single chunk must too."""
+        self._sums_are_averaged = False
+
     def _move_to_grad(self) -> None:
         while self._fp32_sums:
             param, total = self._fp32_sums.popitem()
