@@ -12,6 +12,7 @@ from .._batches import SCALARS, arrays_in, fields_of, is_array
 from .sample_count import are_alike
 
 _FOR_EVERY_CHUNK = (*SCALARS, enum.Enum, torch.dtype, torch.device)
+_FEW = 3  # so few items are more likely fields, as in `(anchors, positives, negatives)`
 _WAY_OUT = "Pass torch.arange(n) as the batch, and pick those rows inside the function."
 
 
@@ -29,8 +30,8 @@ def find_rows(batch: Any, hints: list[int], lists_are_fields: bool) -> tuple[int
 
     Question: is a list a record of fields, or does it have an item for each row?
     Evidence: all parts must agree on the rows. Torch's default collate makes only records
-        (`lists_are_fields`), an outer tuple is one, and images of different sizes are rows. The
-        `hints`, such as the number of `lengths`, choose between readings. Anything else raises.
+        (`lists_are_fields`), a short outer tuple is one, and images of different sizes are rows.
+        The `hints`, such as the number of `lengths`, choose between readings. Anything else raises.
     If wrong: the function is given chunks of the wrong thing, and mostly fails on their shapes.
     """
     readings = _readings(batch, "batch", lists_are_fields)
@@ -41,8 +42,8 @@ def find_rows(batch: Any, hints: list[int], lists_are_fields: bool) -> tuple[int
     if len(choices) != 1:
         seen = " or ".join(map(str, sorted(readings)))
         raise ValueError(
-            f"batch may have {seen} rows: a list in it may hold fields that disagree, or an item "
-            f"for each row. Cutting it wrongly would mix up samples. {_WAY_OUT}"
+            f"{_list_in_doubt([*readings.values()], 'batch')} may have {seen} rows: it may hold "
+            f"fields, or an item for each row. Cutting it wrongly would mix up samples. {_WAY_OUT}"
         )
     rows, layout = choices[0], readings[choices[0]]
     if layout.ambiguous_at is not None:
@@ -53,30 +54,59 @@ def find_rows(batch: Any, hints: list[int], lists_are_fields: bool) -> tuple[int
     return rows, layout
 
 
+def _list_in_doubt(layouts: list[Layout], name: str) -> str:
+    """The name of the first part that one of the readings indexes by row."""
+    records = [layout.fields for layout in layouts if layout.fields is not None]
+    if len(records) < len(layouts):
+        return name
+    key = next(iter(records[0]))
+    return _list_in_doubt([record[key] for record in records], f"{name}[{key!r}]")
+
+
 def _readings(node: Any, name: str, lists_are_fields: bool) -> dict[int, Layout] | None:
     """A layout for each number of rows that `node` may have; None if it has no rows."""
     if isinstance(node, _FOR_EVERY_CHUNK) or (is_array(node) and not len(node.shape)):
         return None
-    is_plain = isinstance(node, torch.Tensor) or hasattr(node, "__array_interface__")
+    is_plain = isinstance(node, torch.Tensor) or (
+        is_array(node) and hasattr(node, "__array_interface__")
+    )
     if isinstance(node, range) or (is_plain and not getattr(node, "is_nested", False)):
         return {len(node): Layout()}
     fields = None if isinstance(node, PackedSequence) else fields_of(node)
     if fields is None:
         raise ValueError(f"{name} is a {type(node).__name__}, which cannot be cut. {_WAY_OUT}")
-    may_list_rows = type(node) in (list, tuple) and bool(node) and are_alike(list(node))
-    if may_list_rows and arrays_in(node):
-        may_list_rows = not lists_are_fields and not (name == "batch" and type(node) is tuple)
+    is_list = type(node) in (list, tuple) and bool(node)
+    if is_list and all(fields_of(item) is None for item in node) and not arrays_in(node):
+        return {len(node): Layout()}  # strings, numbers, paths or PIL's images
+    may_list_rows = is_list and _may_list_rows(node, name, lists_are_fields)
     try:
         as_fields = _as_fields(fields, name, lists_are_fields)
     except ValueError:
         if not may_list_rows:
             raise
         # `[inputs, targets]` of different lengths looks just like two rows.
-        is_pair = name == "batch" and len(node) == 2 and is_array(node[0])
-        return {len(node): Layout(is_doubtful=is_pair and not _are_ragged_images(node))}
-    if as_fields is None:  # a list of strings or numbers has an item for each row
-        return {len(node): Layout()} if type(node) in (list, tuple) and node else None
+        is_short = name == "batch" and len(node) <= _FEW and bool(arrays_in(node))
+        return {len(node): Layout(is_doubtful=is_short and not _are_ragged_images(node))}
+    if as_fields is None:  # such as a list of dicts of strings
+        return {len(node): Layout()} if is_list else None
     return _either(node, name, as_fields) if may_list_rows else as_fields
+
+
+def _may_list_rows(items: Any, name: str, lists_are_fields: bool) -> bool:
+    if not are_alike(list(items)):
+        return False
+    first = items[0]
+    if lists_are_fields and (arrays_in(items) or _is_column_of_strings(first)):
+        return False
+    if name == "batch" and type(items) is tuple:
+        # `images, targets = zip(*samples)` makes tuples of rows.
+        return len(items) > _FEW and (_is_image(first) or not is_array(first))
+    return True
+
+
+def _is_column_of_strings(item: Any) -> bool:
+    """torch's default collate lists strings, where it stacks everything else."""
+    return isinstance(item, (list, tuple)) and all(isinstance(each, (str, bytes)) for each in item)
 
 
 def _as_fields(
