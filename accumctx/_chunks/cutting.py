@@ -42,6 +42,7 @@ class Cutter:
         self._lengths = (
             None if lengths is None else as_lengths(lengths, self.rows, self._max_tokens)
         )
+        self._contents: Any = None
 
     def plan(self, chunk_size: int | None) -> list[Rows]:
         """Each chunk's rows. With lengths, the costliest chunk comes first."""
@@ -55,8 +56,19 @@ class Cutter:
         """A batch of the same structure and types, with these rows."""
         if len(rows) == self.rows:
             return self.batch
+        if self._contents is None:
+            # The loop may pop or replace a field before a chunk is taken again, in the backward.
+            self._contents = _with_own_containers(self.batch, self._layout)
         is_run = rows == list(range(rows[0], rows[0] + len(rows)))
-        return _take(self.batch, self._layout, slice(rows[0], rows[-1] + 1) if is_run else rows)
+        return _take(self._contents, self._layout, slice(rows[0], rows[-1] + 1) if is_run else rows)
+
+
+def _with_own_containers(node: Any, layout: Layout) -> Any:
+    if layout.fields is None:
+        return list(node) if isinstance(node, list) else node
+    fields = fields_of(node) or {}
+    copies = {key: _with_own_containers(fields[key], part) for key, part in layout.fields.items()}
+    return rebuilt(node, fields | copies)
 
 
 def _take(node: Any, layout: Layout, rows: Rows | slice) -> Any:

@@ -71,7 +71,9 @@ class _Chunk:
     def run(self) -> Any:
         # Chunks that shared autocast's cached casts would add their gradients up in bf16.
         torch.clear_autocast_cache()
-        return self._function(self._cutter.take(self._rows))  # anew, as it may pop from its chunk
+        outputs = self._function(self._cutter.take(self._rows))  # anew: it may pop from its chunk
+        # A view, such as `hidden[:, 0]`, would keep the activations of every token alive.
+        return with_tensors(outputs, map(Tensor.clone, tensors_in(outputs, "output").values()))
 
     def __call__(self, *anchors: Tensor) -> Any:
         return self._run_first() if self._before is None else self._run_again(self._before)
