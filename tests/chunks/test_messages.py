@@ -1,0 +1,275 @@
+"""What the chunked methods refuse and warn of. Any other warning fails a test by itself."""
+
+import random
+import warnings
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
+from tests.chunks.loops import block, by_tokens, train_in_chunks
+from tests.support.models import normed
+from tests.support.oracle import (
+    assert_same,
+    big_batch,
+    make_batches,
+    make_model,
+    sample_loss,
+    sgd,
+)
+
+BATCH = make_batches(1, 6)[0]
+X = BATCH[0]
+CALLS = {
+    "plain": lambda micro, model: micro.backward(sample_loss(model, BATCH), 6),
+    "backward": lambda micro, model, size=2, **caps: micro.backward_in_chunks(
+        lambda chunk: sample_loss(model, chunk), BATCH, size, **caps
+    ),
+    "forward": lambda micro, model, size=2, **caps: micro.forward_in_chunks(model, X, size, **caps),
+    "gather": lambda micro, model: micro.all_gather(model(X)),
+}
+
+
+@pytest.mark.parametrize("method", ["backward", "forward"])
+@pytest.mark.parametrize(
+    ("size", "caps", "message"),
+    [
+        (None, {}, "need a cap"),
+        (None, {"lengths": [1] * 6}, "need a cap"),
+        (0, {}, "chunk_size"),
+        (2.5, {}, "chunk_size"),
+        (True, {}, "chunk_size"),
+        ("all", {}, "chunk_size must be"),
+        (2, {"max_tokens": 8}, "pass lengths="),
+        (None, {"max_tokens": 0, "lengths": [1] * 6}, "max_tokens"),
+        (2, {"lengths": [1] * 5}, "lengths has 5 entries"),
+        (2, {"lengths": [1.5] * 6}, "lengths must be"),
+        (2, {"lengths": iter([1] * 6)}, "lengths must be"),
+        (None, {"max_tokens": 8, "lengths": [9] * 6}, "more than max_tokens"),
+    ],
+)
+def test_bad_caps_lose_nothing(method, size, caps, message):
+    model = make_model()
+    with block(model) as micro:
+        with pytest.raises((TypeError, ValueError), match=message):
+            CALLS[method](micro, model, size, **caps)
+        CALLS["backward"](micro, model)
+        micro.step(sgd(model))
+    assert_same(model, big_batch([[BATCH]]))
+
+
+@pytest.mark.parametrize("other", CALLS)
+@pytest.mark.parametrize("chunks_first", [False, True])
+def test_it_is_the_blocks_one_backward(other, chunks_first):
+    model, (first, second) = make_model(), ("backward", other)[:: 1 if chunks_first else -1]
+    with block(model) as micro:
+        CALLS[first](micro, model)
+        with pytest.raises(AccumulationError, match="the block's one backward"):
+            CALLS[second](micro, model)
+        if first in ("forward", "gather"):
+            CALLS["plain"](micro, model)
+        micro.step(sgd(model))
+    assert_same(model, big_batch([[BATCH]]))
+
+
+@pytest.mark.parametrize("method", ["backward", "forward", "gather"])
+def test_after_the_block(method):
+    model, loader = make_model(), wrap([BATCH])
+    for _ in loader:
+        with accumulate(model, loader) as micro:
+            CALLS["plain"](micro, model)
+        with pytest.raises(AccumulationError, match="came after its block"):
+            CALLS[method](micro, model)
+        micro.step(sgd(model))
+
+
+def test_auto_needs_the_batch_to_be_its_whole_window():
+    model, loader = make_model(), wrap([BATCH] * 2, 2)
+    optimizer = sgd(model)
+    for _ in loader:
+        with accumulate(model, loader) as micro:
+            with pytest.raises(AccumulationError, match="its whole window"):
+                CALLS["backward"](micro, model, "auto")
+            CALLS["backward"](micro, model)
+            micro.step(optimizer)
+    assert_same(model, big_batch([[BATCH]]))
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "message"),
+    [("auto", {}, "is for backward_in_chunks"), (2, {"sum_dtype": torch.float32}, "sum_dtype=")],
+)
+def test_what_the_forward_refuses(size, options, message):
+    model = make_model()
+    with pytest.raises((ValueError, AccumulationError), match=message):
+        with block(model, **options) as micro:
+            CALLS["forward"](micro, model, size)
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (lambda loss: loss.item(), "must be a tensor"),
+        (lambda loss: {"loss": loss}, "must be a tensor"),
+        (lambda loss: loss.detach(), "must require grad"),
+        (lambda loss: loss.expand(2), "must be a scalar"),
+        (lambda loss: (loss, -1), "weight must be finite"),
+        (lambda loss: (loss, torch.ones(2)), "weight must be one number"),
+        (lambda loss: (loss, 1, None, None), "loss_fn must return"),
+    ],
+)
+def test_bad_results_of_a_loss_fn(result, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        train_in_chunks(wrap([BATCH]), 2, loss_fn=lambda *both: result(sample_loss(*both)))
+
+
+def test_a_bad_reduction():
+    with pytest.raises(ValueError, match="reduction must be"):
+        train_in_chunks(wrap([BATCH]), 2, reduction="none")
+
+
+def test_weights_for_some_chunks_only():
+    weights = iter([5, None])
+    with pytest.raises(AccumulationError, match="mixes given and omitted"):
+        train_in_chunks(wrap([BATCH]), 3, loss_fn=lambda *both: (sample_loss(*both), next(weights)))
+
+
+@pytest.mark.parametrize("failing_call", [2, 5])
+def test_a_window_with_part_of_a_batch_makes_no_update(failing_call):
+    model, loader, calls = make_model(), wrap(batches := make_batches(4, 6), 2), []
+    optimizer = sgd(model)
+
+    def loss_fn(chunk):
+        calls.append(chunk)
+        if len(calls) == failing_call:
+            raise OSError
+        return sample_loss(model, chunk)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", AccumulationWarning)
+        for batch in loader:
+            with suppress(OSError), accumulate(model, loader) as micro:
+                micro.backward_in_chunks(loss_fn, batch, 2)
+                micro.step(optimizer)
+    assert_same(model, big_batch([batches[2:]]))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "message"),
+    [
+        (lambda y: {"logits": y, "loss": y.mean()}, r"output\['loss'\] is a scalar"),
+        (lambda y: (y, "text"), r"output\[1\] is a str"),
+        (lambda y: {"cache": object()}, r"output\['cache'\] is a.* object.*use_cache=False"),
+        (lambda y: y.detach().numpy(), "output is a ndarray"),
+        (lambda y: (y, y.flatten(0, 1)), r"output\[1\] has shape \(20, 1\) for a chunk of 2 rows"),
+        (lambda y: y[:, : len(y)], r"A row of output has shape \(1, 1\) in one chunk"),
+        (lambda y: (y, y if len(y) == 2 else None), r"output\[1\] is a tensor for some chunks"),
+    ],
+)
+def test_outputs_that_cannot_be_joined_are_named(outputs, message):
+    model = make_model()
+    with pytest.raises((TypeError, ValueError), match=message), block(model) as micro:
+        micro.forward_in_chunks(lambda x: outputs(model(x)), X[:5], 2)
+
+
+def test_outputs_are_checked_even_when_the_batch_fits():
+    model = make_model()
+    with pytest.raises(ValueError, match="output is a scalar"), block(model) as micro:
+        micro.forward_in_chunks(lambda x: model(x).mean(), X, 6)
+
+
+def train_forward(model, fn, loader, chunk_size=2):
+    optimizer = sgd(model)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(micro.forward_in_chunks(fn, batch[0], chunk_size).logsumexp(0).mean())
+            micro.step(optimizer)
+
+
+@pytest.mark.parametrize(
+    "draw", [random.random, np.random.default_rng(0).random, iter(range(1, 99)).__next__]
+)
+@pytest.mark.parametrize("last", [False, True])
+def test_a_function_that_differs_the_second_time(draw, last):
+    model = make_model()
+    random.seed(0)
+    fn = (lambda x: model(x) * draw()) if last else (lambda x: model(x * draw()))
+    with pytest.raises(AccumulationError, match="another output when it ran again"):
+        train_forward(model, fn, wrap([BATCH]))
+    assert_same(model, make_model())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_rounding_and_infinities_are_no_difference(dtype):
+    model, calls = make_model().to(dtype), []
+
+    def fn(x):
+        calls.append(x)
+        y = model(x.to(dtype)) * (1 + torch.finfo(dtype).eps * (len(calls) % 2))
+        return torch.cat([y, torch.full_like(y, -torch.inf), torch.full_like(y, torch.nan)], -1)
+
+    with block(model) as micro:
+        micro.backward(micro.forward_in_chunks(fn, X, 2)[..., 0].mean(), 6)
+        assert micro.step(sgd(model))
+    assert len(calls) == 6
+
+
+def messages(loop):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loop()
+    assert all(each.category is AccumulationWarning for each in caught)
+    assert all(each.filename.startswith(__file__.rpartition("test_")[0]) for each in caught)
+    return [str(each.message) for each in caught]
+
+
+def test_a_chunked_forward_in_a_longer_window_warns_once():
+    model = make_model()
+    (message,) = messages(lambda: train_forward(model, model, wrap([BATCH] * 4, 2)))
+    assert "only the samples of one batch meet" in message
+
+
+@pytest.mark.parametrize("method", ["backward", "forward"])
+@pytest.mark.parametrize(
+    ("chunk_size", "training", "count"), [(2, True, 1), (6, True, 0), (2, False, 0)]
+)
+def test_batch_norm_is_warned_of_with_several_chunks(method, chunk_size, training, count):
+    model, loader = normed().train(training), wrap([BATCH] * 3)
+    if method == "forward":
+        found = messages(lambda: train_forward(model, model, loader, chunk_size))
+    else:
+        found = messages(lambda: train_in_chunks(loader, chunk_size, model=model))
+    assert [each.startswith("BatchNorm in training mode") for each in found] == [True] * count
+
+
+@pytest.mark.parametrize(
+    ("chunk_size", "loss_fn", "reduction", "count"),
+    [
+        (2, sample_loss, None, 1),
+        (6, sample_loss, None, 0),
+        (2, by_tokens, None, 0),
+        (2, sample_loss, "sum", 0),
+    ],
+)
+def test_ignored_labels_are_warned_of_without_a_weight(chunk_size, loss_fn, reduction, count):
+    loader = wrap([(*BATCH, torch.where(BATCH[2], 1, -100))] * 3)
+    found = messages(
+        lambda: train_in_chunks(loader, chunk_size, loss_fn=loss_fn, reduction=reduction)
+    )
+    assert ["labels of -100" in each for each in found] == [True] * count
+
+
+def test_ignored_labels_in_a_batch_that_the_loop_has_made():
+    model = nn.Linear(1, 1)
+
+    def loop():
+        with block(model) as micro:
+            labels = torch.tensor([[1, 1], [1, 1], [1, -100]])
+            micro.backward_in_chunks(lambda _: model.weight.sum(), {"labels": labels}, 2)
+            micro.step(sgd(model))
+
+    (message,) = messages(loop)
+    assert "labels of -100" in message
