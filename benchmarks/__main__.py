@@ -12,8 +12,8 @@ import torch
 
 from accumctx import AccumulationWarning
 
-NAMES = ["overhead", "ddp", "packing", "streaming", "footprint", "scorecard"]
-PEERS = ["accelerate", "lightning", "transformers", "pytorch-ignite"]
+NAMES = ["overhead", "ddp", "packing", "streaming", "chunks", "footprint", "scorecard"]
+PEERS = ["accelerate", "lightning", "transformers", "pytorch-ignite", "sentence-transformers"]
 
 parser = argparse.ArgumentParser(usage=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(NAMES)}")

@@ -5,7 +5,7 @@ import statistics
 import time
 
 
-def take_turns(contenders, rounds, before=lambda: None):
+def take_turns(contenders, rounds, before=lambda: None, clock=time.perf_counter):
     """Seconds for each call of each contender, after one warm-up. The order rotates."""
     names, seconds = list(contenders), {name: [] for name in contenders}
     for number in range(-1, rounds):
@@ -14,10 +14,10 @@ def take_turns(contenders, rounds, before=lambda: None):
         for name in order[:: -1 if number // len(names) % 2 else 1]:
             gc.collect(0)
             before()
-            start = time.perf_counter()
+            start = clock()
             contenders[name]()
             if number >= 0:
-                seconds[name].append(time.perf_counter() - start)
+                seconds[name].append(clock() - start)
     return seconds
 
 
