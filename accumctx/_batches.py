@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 SCALARS = (str, bytes, numbers.Number, type(None))
+PLAIN = (tuple, list, dict, Tensor)  # the usual batches, which are spared slower questions
 MAX_DEPTH = 6  # batches are shallow; the limit also ends reference cycles
 
 

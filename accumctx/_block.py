@@ -399,9 +399,10 @@ class MicroBatch:
         run.guards.step_called(run, turn, update.optimizers[0])
         if not turn.slot.closing:
             return False
-        step.close_without_backward(run, accumulator, turn)
         if self._window.phase not in CLOSED:
-            return False
+            step.close_without_backward(run, accumulator, turn)
+            if self._window.phase not in CLOSED:
+                return False
         moved = step.step(run, turn, update)
         if moved is None:
             raise AccumulationError(

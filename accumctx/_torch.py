@@ -77,10 +77,10 @@ class Seeds:
     """Makes the scalars from which backwards start, and reuses one for as long as it can."""
 
     def __init__(self) -> None:
-        self._key: tuple[float, torch.dtype, torch.device] | None = None
+        self._key: tuple[float, torch.dtype, int] | None = None
 
     def like(self, loss: Tensor, value: float) -> Tensor:
-        key = value, loss.dtype, loss.device
+        key = value, loss.dtype, loss.get_device()
         # Autograd makes the seed itself the `.grad` of a scalar that is simply added to the loss.
         if key != self._key or torch._C._storage_Use_Count(self._storage) != self._own_uses:
             self._key, self._seed = key, torch.full_like(loss, value)

@@ -55,7 +55,6 @@ class Accumulator:
 
     def prepare_window(self) -> None:
         """Let go of the last window, and find the parameters for the next."""
-        self.ownership.release()
         self.steps.start_window()
         self.model.refresh()
 
@@ -94,7 +93,8 @@ class Accumulator:
                 if param.grad is not None:
                     param.grad = None
                     self._own_memory.note_premade_gradients()
-            self._own_memory.start_window(self.model.params)
+            if self._own_memory.is_needed:
+                self._own_memory.start_window(self.model.params)
         # In a window of one batch on one rank, any gradient is on the right scale by itself.
         if not window.begun and term.closing and self.model.replicas.ranks is None:
             return

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
+from .._batches import PLAIN
 from .._data import END, Failure, Position, Source, SourceState
 from .._distributed.peers import PassExtent
 from .._distributed.ranks import Occasion, Ranks
@@ -140,8 +141,9 @@ class Feed:
         and it may load its values each time that it is asked, as np.load()'s does.
         """
         batch = self.batch
-        if not needed and isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
-            return None
+        if not needed and type(batch) not in PLAIN:
+            if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
+                return None
         try:
             count: int | str = self.source.count(batch, self._reader)
         except Exception as error:  # a loop that gives its own weights must not be stopped

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,13 +31,14 @@ class BatchIterator(Iterator[Any]):
         self._turns: Iterator[Turn] = iter(())
         self._turn: Turn | None = None
         self._closed = False
-        self._busy = threading.Lock()
+        self._busy = False
 
     def __next__(self) -> Any:
         if self._closed:
             raise StopIteration
-        if not self._busy.acquire(blocking=False):
+        if self._busy:
             raise ValueError("This iterator is already executing. Read it from one thread.")
+        self._busy = True
         run, pass_, turn = self._run, self._pass, self._turn
         try:
             if pass_ is None:
@@ -58,7 +58,7 @@ class BatchIterator(Iterator[Any]):
             self.close()
             raise
         finally:
-            self._busy.release()
+            self._busy = False
         batch = pass_.feed.batch
         if type(batch) is Failure:
             del self  # or the traceback would keep open a pass whose `for` loop the error ends

@@ -97,7 +97,8 @@ class Model:
         for param in self.holders():
             if param.grad is not None:  # reading is cheaper than writing
                 param.grad = None
-        self.replicas.drop_hidden_sums()
+        if self.replicas.adapters:
+            self.replicas.drop_hidden_sums()
 
     # What it is made of
 

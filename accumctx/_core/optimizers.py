@@ -69,7 +69,9 @@ def params_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
 
 
 def params_by_id(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
-    return {id(param): param for param in params_of(optimizers)}
+    return {
+        id(p): p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]
+    }
 
 
 def note_optimizer_called(scheduler: Any) -> None:

@@ -23,7 +23,7 @@ class OwnMemory:
         self.is_needed = True
 
     def start_window(self, params: list[Tensor]) -> None:
-        self._waiting = list(params) if self.is_needed else []
+        self._waiting = list(params)
 
     def copy_new_gradients(self) -> None:
         new = [(p, p.grad) for p in self._waiting if type(p.grad) is Tensor]

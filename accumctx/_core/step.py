@@ -14,7 +14,7 @@ from .._guesses.ownership import foreign_owners
 from .._torch import rescale
 from .accumulator import Accumulator
 from .norm import total_norm
-from .optimizers import Update, note_optimizer_called, params_by_id, params_of
+from .optimizers import Update, note_optimizer_called, params_by_id
 from .progress import Turn
 from .run import Run
 from .window import CLOSED, DROPPED, Window
@@ -54,8 +54,9 @@ def windows_to_step(run: Run, turn: Turn | None, params: dict[int, Tensor]) -> l
         if turn is not None and each.window.closed_on is turn:
             ready.append(each)
             unmatched.difference_update(each.model.held, each.model.adopted)
-    outsiders = [params[key] for key in unmatched]
-    _clear_leftovers(run, outsiders, with_leaks=not ready)
+    outsiders = list(map(params.__getitem__, unmatched))
+    if outsiders:
+        _clear_leftovers(run, outsiders, with_leaks=not ready)
     run.guards.before_unscale(ready, outsiders)
     return ready
 
@@ -100,19 +101,27 @@ def step(run: Run, turn: Turn, update: Update) -> bool | None:
     accumulators = windows_to_step(run, turn, params)
     if not accumulators:
         return None
-    windows = [each.window for each in accumulators]
-    optimizers = [o for o in update.optimizers if any(id(o) not in w.stepped_by for w in windows)]
-    if not optimizers:  # a second call on the same batch
-        return False
-    if len(optimizers) < len(update.optimizers):
+    windows, optimizers = [each.window for each in accumulators], list(update.optimizers)
+    has_weight = has_scaler = is_dropped = was_stepped = False
+    for window in windows:
+        has_weight |= window.weight > 0
+        has_scaler |= window.scaler is not None
+        is_dropped |= window.phase is DROPPED
+        was_stepped |= bool(window.stepped_by)
+    if was_stepped:  # this is not the first call on this batch
+        optimizers = [o for o in optimizers if any(id(o) not in w.stepped_by for w in windows)]
+        if not optimizers:
+            return False
         params = params_by_id(optimizers)
     for each in accumulators:
         each.note_stepped_by_us()
         run.guards.before_step(each, optimizers)
 
-    moves = any(w.weight for w in windows) and not any(w.phase is DROPPED for w in windows)
+    moves = has_weight and not is_dropped
     if moves:
-        faults = [flag for o in optimizers for flag in run.scalers.unscale(accumulators, o)]
+        faults: list[Tensor] = []
+        for optimizer in optimizers if has_scaler else ():
+            faults += run.scalers.unscale(accumulators, optimizer)
         if update.max_grad_norm is not None or update.skip_nonfinite:
             norm = _clip(windows, params.values(), update.max_grad_norm)
             faults += [~norm.isfinite()] if update.skip_nonfinite else []
@@ -184,5 +193,6 @@ def _zero_grad(optimizer: Optimizer) -> None:
     if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
         optimizer.zero_grad()
         return
-    for param in params_of([optimizer]):  # the stock method does this, at several times the cost
-        param.grad = None
+    for group in optimizer.param_groups:  # the stock method does this, at several times the cost
+        for param in group["params"]:
+            param.grad = None

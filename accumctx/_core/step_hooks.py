@@ -26,12 +26,13 @@ class _Hook:
     """Calls a method without keeping its object alive, and does nothing once that is gone."""
 
     def __init__(self, listener: Listener) -> None:
-        self.listener = weakref.WeakMethod(listener)
+        method: Any = listener  # weakref.WeakMethod would do, at several times the cost of a call
+        self.owner, self._function = weakref.ref(method.__self__), method.__func__
 
     def __call__(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
         # A compiled step must stay one graph, so it counts as one that fires no hook.
-        if not torch.compiler.is_compiling() and (listener := self.listener()) is not None:
-            listener(optimizer, kwargs)
+        if not torch.compiler.is_dynamo_compiling() and (owner := self.owner()) is not None:
+            self._function(owner, optimizer, kwargs)
 
 
 def listen(owner: object, before: Listener, after: Listener) -> None:
@@ -55,5 +56,5 @@ def _remove_dead_hooks(handles: tuple[RemovableHandle, ...]) -> None:
     for handle in handles:
         table = handle.hooks_dict_ref() or {}
         for key, hook in list(table.items()):
-            if isinstance(hook, _Hook) and hook.listener() is None:
+            if isinstance(hook, _Hook) and hook.owner() is None:
                 table.pop(key, None)

@@ -276,7 +276,8 @@ class Window:
 
     def finish_gradients(self) -> None:
         """Leave the closed window's gradient in `.grad`, or nothing if it makes no update."""
-        self._move_to_grad()
+        if self._fp32_sums:
+            self._move_to_grad()
         if not self.has_gradient():
             self._model.drop_grads()
 

@@ -140,7 +140,8 @@ def _check_samplers(ranks: Ranks, starts: list[PassStart]) -> None:
     ranks.agree(
         (start.sampler_checksum for start in starts),
         "a checksum of the WindowSampler's settings and epoch",
-        "Build the WindowSampler with the same data, window_size, caps and seed on each.",
+        "Build the WindowSampler with the same data, window_size, caps and seed on each (or "
+        "window_tokens and lengths).",
     )
     seats = [(int(start.sampler_rank), int(start.sampler_world_size)) for start in starts]
     has_samplers = any(world_size for _, world_size in seats)

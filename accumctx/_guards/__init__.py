@@ -78,7 +78,8 @@ class Guards(Observer):
 
     @override
     def closing_batch_left(self, accumulator: Accumulator) -> None:
-        self._weights.note_window_finished()
+        if self._weights.wants_every_batch:
+            self._weights.note_window_finished()
         guards = self._models[accumulator.serial]
         guards.gradients.release()
         guards.unstepped.note_window_left(accumulator)
@@ -100,7 +101,6 @@ class Guards(Observer):
             serials = {each.serial for each in run.accumulators.values()}  # it forgets idle ones
             self._models = {n: guards for n, guards in self._models.items() if n in serials}
             self._models[accumulator.serial] = _ModelGuards(self._advice)
-        self._models[accumulator.serial].gradients.release()
         blocks.check_gradients_are_free(run, accumulator, turn)
 
     @override
@@ -127,7 +127,9 @@ class Guards(Observer):
             blocks.check_further_backward(accumulator, term.weight, weight)
         elif self._weights.wants_every_batch or type(turn.samples) is Uncounted:
             self._weights.check(window, turn, term)
-        if term.reduction != window.reduction or term.weight_is_given != window.weights_are_given:
+        if window.begun and (
+            term.reduction != window.reduction or term.weight_is_given != window.weights_are_given
+        ):
             blocks.check_weighing(window, term)
         self._models[accumulator.serial].gradients.check_untouched(
             accumulator, closing=term.closing
@@ -147,14 +149,13 @@ class Guards(Observer):
             if fault := ranks.fault_in_reduction(accumulator, term.closing, term.may_reduce):
                 watch.fail(accumulator, fault)
         watch.record(accumulator, closing=term.closing)
-        if term.closing:
+        if term.closing and accumulator.thorough:
             self._models[accumulator.serial].scale.note_closed(accumulator)
-            if accumulator.thorough:
-                self._wrappers.check_per_sample_gradients(accumulator)
+            self._wrappers.check_per_sample_gradients(accumulator)
 
     @override
     def block_left(self, run: Run, accumulator: Accumulator, turn: Turn, skipped: bool) -> None:
-        if turn.slot.closing:
+        if self._early_steps.hooks:
             self._early_steps.stop_watching(accumulator)
         if skipped:  # else the next backward will look
             self._models[accumulator.serial].gradients.check_untouched(accumulator, closing=False)
@@ -189,9 +190,11 @@ class Guards(Observer):
     @override
     def step_called(self, run: Run, turn: Turn, optimizer: Optimizer) -> None:
         self._step_called_on = turn
-        if id(optimizer) not in self._rates:
-            self._rates[id(optimizer)] = RateWatch(self._advice)
-        self._rates[id(optimizer)].look(optimizer, turn, run.progress)
+        watch = self._rates.get(id(optimizer))
+        if watch is None:
+            watch = self._rates[id(optimizer)] = RateWatch(self._advice)
+        if optimizer.param_groups[0].get("lr") is not watch.steady_rate:
+            watch.look(optimizer, turn, run.progress)
 
     @override
     def before_closing_unaided(self, accumulator: Accumulator) -> None:
@@ -211,7 +214,7 @@ class Guards(Observer):
     def before_step(self, accumulator: Accumulator, optimizers: list[Optimizer]) -> None:
         guards = self._models[accumulator.serial]
         guards.gradients.check_not_wiped(accumulator)
-        for optimizer in optimizers:
+        for optimizer in optimizers if accumulator.thorough else ():
             guards.scale.check_own_step(accumulator, optimizer)
         if accumulator.model.adopted:
             self._check_averaged(accumulator, params_by_id(optimizers))
@@ -241,7 +244,8 @@ class Guards(Observer):
         if accumulator.is_gathering():
             check_mid_window_step(run, accumulator, optimizer, guards.gradients)
         elif accumulator.closed_on_current_batch():
-            guards.scale.check_raw_step(accumulator, optimizer, keywords)
+            if accumulator.thorough:
+                guards.scale.check_raw_step(accumulator, optimizer, keywords)
             if accumulator.model.adopted:
                 self._check_averaged(accumulator, params_by_id([optimizer]))
 

@@ -32,7 +32,7 @@ class EarlySteps:
     def __init__(self, advice: Advice) -> None:
         self._advice = advice
         self._witness = _Witness()
-        self._hooks: dict[int, list[RemovableHandle]] = {}  # by the serial of the block's model
+        self.hooks: dict[int, list[RemovableHandle]] = {}  # by the serial of the block's model
 
     def watch_forwards(self, run: Run, accumulator: Accumulator, turn: Turn) -> None:
         """In a closing block. A stepped model may be used under no_grad, and be in no graph."""
@@ -40,10 +40,10 @@ class EarlySteps:
         stepped = self._stepped_others(run, accumulator, turn)
         roots = [root for other in stepped for root in other.model.roots]
         hooks = [root.register_forward_pre_hook(self._witness) for root in roots]
-        self._hooks[accumulator.serial] = hooks
+        self.hooks[accumulator.serial] = hooks
 
     def stop_watching(self, accumulator: Accumulator) -> None:
-        for hook in self._hooks.pop(accumulator.serial, ()):
+        for hook in self.hooks.pop(accumulator.serial, ()):
             hook.remove()
 
     def check_closing_backward(

@@ -46,7 +46,8 @@ class GradientWatch:
     def start_window(self, *, thorough: bool) -> None:
         self.release()
         self._has_first = False
-        self._zeroing.start_window(thorough=thorough)
+        if self._zeroing.is_active:
+            self._zeroing.start_window(thorough=thorough)
 
     def record(self, accumulator: Accumulator, *, closing: bool) -> None:
         model, ownership = accumulator.model, accumulator.ownership
@@ -65,7 +66,8 @@ class GradientWatch:
     def release(self) -> None:
         """Let go of the gradients, so that `zero_grad` frees them."""
         self._latest = self._first = []
-        self._zeroing.release()
+        if self._zeroing.is_active:
+            self._zeroing.release()
 
     def has_seen_changes(self) -> bool:
         return bool(outdated(self._latest))
@@ -108,18 +110,22 @@ class GradientWatch:
 
     def _replaced_since_first(self) -> list[Stamp]:
         """Our own backwards write in place, so that by now only a replacement tells."""
-        dense = [entry for entry in self._first if entry[1] is not None and not entry[1].is_sparse]
-        return [entry for entry in dense if entry[0].grad is not entry[1]]
+        return [
+            entry
+            for entry in self._first
+            if entry[0].grad is not entry[1] and entry[1] is not None and not entry[1].is_sparse
+        ]
 
     def check_not_wiped(self, accumulator: Accumulator) -> None:
         """Just before a step: raise if the closed window's gradients are gone."""
         model, sample = accumulator.model, accumulator.ownership.sample
         if sample and accumulator.window.phase is READY:
-            cleared = all(param.grad is None for param in sample) and not model.grads()
+            cleared = sample[0].grad is None and not model.grads()
             # Clipping edits them too, so the values must tell, where that costs no wait.
-            edited = outdated(self._latest)
+            edited = outdated(self._latest) if self._latest else []
             worth_a_look = edited and all(entry[0].is_cpu for entry in edited)
-            worth_a_look = worth_a_look or self._zeroing.was_zeroed(in_mid_window=False)
+            if self._zeroing.is_active:
+                worth_a_look = worth_a_look or self._zeroing.was_zeroed(in_mid_window=False)
             if cleared or (worth_a_look and not any(map(has_values, model.grads()))):
                 self.fail(
                     accumulator,

@@ -16,6 +16,7 @@ class RateWatch:
 
     def __init__(self, advice: Advice) -> None:
         self._turn: Turn | None = None  # on which it was last seen
+        self.steady_rate: Any = None  # while the rate is this very object, there is nothing to see
         self._advice = advice
         self._rate: Any = None
         self._global_step = 0  # at that time
@@ -28,7 +29,9 @@ class RateWatch:
             return
         if last_turn is None or type(rate) is Tensor or rate == self._rate:  # a tensor would wait
             self._moves = self._moves_in_mid_window = 0
+            self.steady_rate = None if last_turn is None else rate
         else:
+            self.steady_rate = None
             window_then = last_turn.finished_window or self._global_step + 1
             self._moves += 1
             self._moves_in_mid_window += progress.windows_before(turn) + 1 == window_then

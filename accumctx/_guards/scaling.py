@@ -21,7 +21,7 @@ _STILL_SCALED = "The gradients are still {scale:g} times too large, as a GradSca
 
 
 class ScaleWatch:
-    """Follows one model's scaled gradients from the closing backward to the step.
+    """Follows scaled gradients from a thorough window's closing backward to its step.
 
     A loop may unscale through a wrapper of its optimizer, or divide by hand, so the values tell.
     """
@@ -38,7 +38,7 @@ class ScaleWatch:
     def note_closed(self, accumulator: Accumulator) -> None:
         has_scaler = accumulator.window.scaler is not None
         at_risk = not accumulator.stepped_by_us if has_scaler else self._loops_scaler is not None
-        sample = accumulator.ownership.sample if at_risk and accumulator.thorough else []
+        sample = accumulator.ownership.sample if at_risk else []
         self._sizes = [(param, _size(param.grad)) for param in sample]
 
     def check_raw_step(

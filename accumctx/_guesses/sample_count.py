@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import BatchSampler, DataLoader, default_collate
 from typing_extensions import Self
 
-from .._batches import MAX_DEPTH, SCALARS, arrays_in, as_dict, children, is_array, opened
+from .._batches import MAX_DEPTH, PLAIN, SCALARS, arrays_in, as_dict, children, is_array, opened
 
 # A reading that is never right. Beside another, it keeps that one from winning unconfirmed.
 _DOUBT = -1
@@ -94,8 +94,8 @@ def count_samples(batch: Any, fetched: int | None = None) -> int | str:
     If wrong: Micro-batches of different sizes are misweighted in silence, as when all fields are
     time-first and `fetched` is unknown. `weight=` replaces this guess.
     """
-    if type(batch) is not dict and type(batch) is not Tensor and isinstance(batch, Mapping):
-        batch = batch if is_array(batch) else as_dict(batch)  # a lazy one is read just once
+    if type(batch) not in PLAIN and isinstance(batch, Mapping) and not is_array(batch):
+        batch = as_dict(batch)  # a lazy one is read just once
     size = _common_size(batch)
     if size is not None and (fetched is None or fetched == size):
         return size

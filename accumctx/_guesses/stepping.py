@@ -72,8 +72,7 @@ class Steps:
     def start_window(self) -> None:
         if not self.seen_before:
             self.seen_before = self.was_reported or bool(self.written())
-        self.was_reported = False
-        self.watch([])
+        self.was_reported, self._copy, self._versions = False, None, []
 
     def watch(self, params: list[Tensor]) -> None:
         """From now on, go by the write counts of these alone."""
