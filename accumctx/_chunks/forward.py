@@ -36,7 +36,8 @@ def forward_in_chunks(
     # checkpoint() carries autocast over to the devices of the tensors that it is given.
     anchors = [torch.empty(0, device=device) for device in effects.devices]
     parts = []
-    with set_checkpoint_early_stop(compare is None):
+    # An early stop leaves no outputs to compare, and is an exception that TorchScript garbles.
+    with set_checkpoint_early_stop(False):
         for rows in plan:
             chunk = _Chunk(function, cutter, rows, effects, compare)
             if (rows is plan[-1] and keep_last_graph) or not torch.is_grad_enabled():
@@ -81,7 +82,7 @@ class _Chunk:
     def _run_first(self) -> Any:
         self._before = Snapshot(self._effects)
         outputs = self.run()
-        self._before.forget_constants()
+        self._before.note_forward_done()
         if self._compare is not None:
             found = tensors_in(outputs, "output")
             self._first_outputs = {name: tensor.detach() for name, tensor in found.items()}
@@ -90,6 +91,7 @@ class _Chunk:
     def _run_again(self, before: Snapshot) -> Any:
         now = Snapshot(self._effects)
         before.restore()
+        before.lend_copies()
         try:
             outputs = self.run()
         finally:

@@ -33,19 +33,32 @@ class Snapshot:
         large = [buffer for buffer in buffers if buffer.numel() > _SMALL]
         self._small = SavedValues(buffer for buffer in buffers if buffer.numel() <= _SMALL)
         self._large = SavedValues(large)
-        self._writes = [(buffer, version(buffer)) for buffer in large]
+        self._versions = {buffer: version(buffer) for buffer in buffers}
+        self._written: set[Tensor] = set()
 
-    def forget_constants(self) -> None:
-        """After the forward. A copy for each chunk of a large table would outgrow the chunks."""
-        if all(version(buffer) == count for buffer, count in self._writes):
+    def note_forward_done(self) -> None:
+        self._written = {b for b, count in self._versions.items() if version(b) != count}
+        # A copy for each chunk of a large table would outgrow the chunks.
+        if all(buffer.numel() <= _SMALL for buffer in self._written):
             self._large = SavedValues([])
 
     def restore(self) -> None:
         self._generators.restore()
-        for table, entries in self._tables:  # a forward may assign a new tensor to a buffer
-            table.update(entries)
+        self._fill_tables({})  # a forward may assign a new tensor to a buffer
         self._small.restore()
         self._large.restore()
+
+    def lend_copies(self) -> None:
+        """Give the model copies of the buffers that its forward writes, until the next `restore`.
+
+        The graph of `y * self.gain.mul_(0.9)` keeps that tensor, so it must keep its value too.
+        """
+        self._fill_tables({buffer: buffer.detach().clone() for buffer in self._written})
+
+    def _fill_tables(self, copies: dict[Tensor, Tensor]) -> None:
+        for table, entries in self._tables:
+            for name, buffer in entries.items():  # a scripted module's table has no update()
+                table[name] = copies.get(buffer, buffer)
 
 
 def _has_plain_values(buffer: Tensor | None) -> bool:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from accumctx import accumulate, wrap
 from tests.chunks.loops import block, grads, restless
 from tests.support.models import compiled
-from tests.support.oracle import assert_same, distance, make_batches, make_model, sgd
+from tests.support.oracle import TOKENS, assert_same, distance, make_batches, make_model, sgd
 
 pytestmark = pytest.mark.also_without_guards
 Outputs = namedtuple("Outputs", "logits rest")
@@ -120,15 +120,29 @@ def test_batch_norm_moves_its_statistics_once():
     assert_trains_as(graphs_kept, lambda: restless(batch_norm=True), dice)
 
 
-def test_a_large_buffer_that_the_forward_writes_moves_once():
-    class Counting(nn.Sequential):
+@pytest.mark.parametrize("size", [1, 70_000])
+def test_a_buffer_that_the_forward_writes_and_the_backward_reads(size):
+    class Scaled(nn.Sequential):
         def forward(self, x):
-            return super().forward(x) * self.table.add_(0.1)[0].item()
+            gain = self.table.add_(0.1)[0]
+            return super().forward(x) * (gain.clone() if self.keeps_graphs else gain)
 
     def make():
-        model = Counting(*make_model())
-        model.register_buffer("table", torch.ones(70_000, dtype=torch.float64))
+        model = Scaled(*make_model())
+        model.register_buffer("table", torch.ones(size, dtype=torch.float64))
         return model
+
+    def loss_fn(model, forward, batch):
+        model.keeps_graphs = forward is graphs_kept
+        return dice(model, forward, batch)
+
+    assert_trains_as(graphs_kept, make, loss_fn)
+
+
+@pytest.mark.filterwarnings("ignore:BatchNorm in training mode")
+def test_a_scripted_model_with_buffers():
+    def make():
+        return torch.jit.script(nn.Sequential(nn.BatchNorm1d(TOKENS).double(), *make_model()))
 
     assert_trains_as(graphs_kept, make, dice)
 
