@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from accumctx._distributed.ranks import collective_device
-from tests.distributed.cases import ddp, ddp_faults, four, resume, sharded
+from tests.distributed.cases import chunks, ddp, ddp_faults, four, resume, sharded
 from tests.support.launch import assert_passes, cases_of
 
 needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 does not run on its CPU")
@@ -31,10 +31,17 @@ def test_sharded(case):
     assert_passes(sharded, case, 2)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(c, marks=[needs_fsdp] * ("fsdp" in c or "tensor" in c)) for c in cases_of(four)],
-)
+def some_need_fsdp(module):
+    cases = cases_of(module)
+    return [pytest.param(c, marks=[needs_fsdp] * ("fsdp" in c or "tensor" in c)) for c in cases]
+
+
+@pytest.mark.parametrize("case", some_need_fsdp(chunks))
+def test_chunks(case):
+    assert_passes(chunks, case, 2)
+
+
+@pytest.mark.parametrize("case", some_need_fsdp(four))
 def test_four_ranks(case):
     assert_passes(four, case, 4)
 

@@ -23,6 +23,18 @@ from tests.support.loaders import Unsized
 from tests.support.oracle import assert_same, big_batch, make_model, sample_loss, sgd, train
 from tests.support.ranks import mine, shards, windows_of
 from tests.support.sharding import assert_exact, sharded, tensor_parallel
+from tests.support.uneven_chunks import (
+    Encoder,
+    assert_matches,
+    backward_in_chunks,
+    chunked_contrastive,
+    contrastive,
+    hands_of,
+    per_token,
+    plain_contrastive,
+    run,
+    whole_batches,
+)
 
 HANDS = shards(5, 3, 2, 4)
 
@@ -97,3 +109,26 @@ def case_ddp_round_tensor_parallel_is_refused():
     model = DDP(tensor_parallel(mesh["tp"]), device_mesh=mesh["dp"])
     with pytest.raises(AccumulationError, match="Leave DDP out"):
         train(wrap(batches, 2), model=model)
+
+
+LARGE_HANDS = hands_of([13, 3], [6], [2, 9], [5, 5])
+
+
+def case_rows_are_gathered_within_a_ddp_group():
+    """Ranks 0 and 2 are one group, so a rank's number is not its place in the group."""
+    pair = dist.get_rank() % 2
+    group = [dist.new_group([0, 2]), dist.new_group([1, 3])][pair]
+    model = DDP(Encoder(), process_group=group)
+    log = run(model, chunked_contrastive, mine(LARGE_HANDS))
+    assert_matches(model, log, whole_batches(Encoder(), contrastive, LARGE_HANDS[pair::2], 1))
+
+
+@over("gather", "chunks")
+def case_fsdp_hybrid_with_large_batches(method):
+    model = sharded(init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")))
+    block, loss_fn = {
+        "gather": (plain_contrastive, contrastive),
+        "chunks": (backward_in_chunks(), per_token),
+    }[method]
+    log = run(model, block, mine(LARGE_HANDS))
+    assert_matches(model, log, whole_batches(make_model(), loss_fn, LARGE_HANDS, 1))
