@@ -170,10 +170,11 @@ class Pass:
             place=slot.place,
         )
         feed.join(peers.ranks, peers.start_pass(mine, feed.own_length, self.rule.total_steps))
-        if slot.place >= 0:
-            turn.revise(self.rule.revised(feed, slot))
+        # Before a stream is polled, which a rank that skipped its first batch does sooner.
         if turn.counts is not None:
             turn.counts.add_other_ranks(peers.ranks, peers.named_totals)
+        if slot.place >= 0:
+            turn.revise(self.rule.revised(feed, slot))
 
     def make_filler_if_dropped(self, turn: Turn) -> None:
         """Undo a short rank's first batch, if no other rank could fill the window either."""
