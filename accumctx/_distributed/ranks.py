@@ -22,7 +22,7 @@ SAME_PLACE = (
     "Load the same checkpoint on every rank, and skip a batch with "
     "micro.backward(loss, weight=0) rather than `continue`."
 )
-_WIDTH = 13  # the rank, the occasion, and the fields of the longest record
+_WIDTH = 35  # the rank, the occasion and the longest record, which has room for 32 totals
 
 
 class Occasion(enum.IntEnum):
