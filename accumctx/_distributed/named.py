@@ -16,7 +16,8 @@ from .ranks import Occasion, Ranks
 # For each name, the sum of weight * value and the sum of weight. A device's stay tensors.
 MetricSums = dict[str, tuple[float | Tensor, float | Tensor]]
 
-NO_METRICS, SAME_METRICS = 0, 1  # a larger code is the length of the text that lists other names
+NO_METRICS = 0  # the code of a rank that has none
+_MOST_BITS = 53  # a code travels as a float64
 
 
 class NamedNumbers:
@@ -44,27 +45,38 @@ class NamedMetrics:
     """Adds up a window's metrics where they are. The window's own collective carries a `code`."""
 
     def __init__(self) -> None:
-        self._names: list[str] = []  # those of the latest window, on all ranks
+        self._bits: dict[str, int] = {}  # a power of two for each known name, alike on all ranks
 
     def code(self, own: MetricSums) -> int:
-        if not own:
-            return NO_METRICS
-        return SAME_METRICS if sorted(own) == self._names else len(json.dumps(sorted(own)))
+        """The sum of the names' bits or, if one is unknown, minus the length of their list."""
+        if own.keys() <= self._bits.keys():
+            return sum(self._bits[name] for name in own)
+        return -len(_listed(own))
+
+    def _names_of_all(self, ranks: Ranks, own: MetricSums, codes: list[int]) -> list[str]:
+        sets = {code for code in codes if code > 0}
+        names = {name for name, bit in self._bits.items() if any(code & bit for code in sets)}
+        if min(codes) < 0:
+            text = _listed(own) if self.code(own) < 0 else ""
+            names.update(*_gather_json(ranks, text, [max(-code, 0) for code in codes]))
+            for name in sorted(names - self._bits.keys())[: _MOST_BITS - len(self._bits)]:
+                self._bits[name] = 1 << len(self._bits)
+        return sorted(names)
 
     def add_up(self, ranks: Ranks, own: MetricSums, codes: list[int]) -> MetricSums:
-        if max(codes) > SAME_METRICS:
-            text = json.dumps(sorted(own)) if self.code(own) > SAME_METRICS else ""
-            lists = _gather_json(ranks, text, [code * (code > SAME_METRICS) for code in codes])
-            lists += [self._names] * (SAME_METRICS in codes)
-            self._names = sorted({name for names in lists for name in names})
-        sums = [number for name in self._names for number in own.get(name, (0.0, 0.0))]
+        names = self._names_of_all(ranks, own, codes)
+        sums = [number for name in names for number in own.get(name, (0.0, 0.0))]
         on_host = [0.0 if isinstance(number, Tensor) else number for number in sums]
         table = ranks.from_host(on_host).to(ranks.accelerator or ranks.device, non_blocking=True)
         for place, number in enumerate(sums):
             if isinstance(number, Tensor):
                 table[place].copy_(number)
         pairs = ranks.add_up(table).view(-1, 2)
-        return {name: (pair[0], pair[1]) for name, pair in zip(self._names, pairs, strict=True)}
+        return {name: (pair[0], pair[1]) for name, pair in zip(names, pairs, strict=True)}
+
+
+def _listed(own: MetricSums) -> str:
+    return json.dumps(sorted(own))
 
 
 def _gather_json(ranks: Ranks, text: str, lengths: list[int]) -> list[Any]:
