@@ -37,6 +37,8 @@ class Metrics:
                 total = total + torch.where(weight > 0, weight * value, 0)
             elif weight:
                 total = total + value * weight
+            elif isinstance(value, Tensor):  # so that the mean is on its device all the same
+                total = total + torch.zeros_like(value)
             self.sums[name] = total, total_weight + weight
             self._dtypes[name] = dtype
 
