@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from accumctx._distributed.ranks import collective_device
-from tests.distributed.cases import chunks, ddp, ddp_faults, four, resume, sharded
+from tests.distributed.cases import chunks, ddp, ddp_faults, four, resume, sharded, totals
 from tests.support.launch import assert_passes, cases_of
 
 needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 does not run on its CPU")
@@ -39,6 +39,11 @@ def some_need_fsdp(module):
 @pytest.mark.parametrize("case", some_need_fsdp(chunks))
 def test_chunks(case):
     assert_passes(chunks, case, 2)
+
+
+@pytest.mark.parametrize("case", some_need_fsdp(totals))
+def test_totals(case):
+    assert_passes(totals, case, 2)
 
 
 @pytest.mark.parametrize("case", some_need_fsdp(four))
