@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +50,9 @@ class WeightWatch:
 
     def keep_arrays(self, pass_: Pass, turn: Turn) -> None:
         """Now, as the loop may pop its labels from the batch."""
-        if self._looks_for_labels:
+        if not self._looks_for_labels:
+            return
+        with suppress(Exception):  # a batch that cannot be looked into is no reason to stop a loop
             batch = pass_.feed.batch
             labels = _named_labels(batch)
             shapes: Sizes = {name: tuple(array.shape[1:]) for name, array in labels.items()}

@@ -179,3 +179,17 @@ def test_bf16_weights_that_are_renormalised_on_each_batch_have_not_been_stepped(
         if micro.sync_gradients:
             optimizer.step()
     assert loader.state.global_step == 8
+
+
+def test_a_batch_that_cannot_be_looked_into_trains_with_a_weight():
+    class Sealed(dict):
+        def keys(self):
+            raise OSError("closed")
+
+        values = items = keys
+
+    model, loader = make_model(), wrap([Sealed(enumerate(batch)) for batch in BATCHES], 4)
+    optimizer = sgd(model)
+    for batch in loader:
+        train_on(model, loader, batch, optimizer, tokens=True)
+    assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
