@@ -31,6 +31,14 @@ class SavedGenerators:
         for device, state in self._device_states.items():
             torch.get_device_module(device).set_rng_state(state, device)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SavedGenerators) and all(
+            map(torch.equal, self._states(), other._states())
+        )
+
+    def _states(self) -> list[torch.Tensor]:
+        return [self._cpu_state, *self._device_states.values()]
+
 
 def get_state(*, beyond_torch: bool) -> dict[str, Any]:
     """The host's generators' states, as data that `torch.load(weights_only=True)` accepts.

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from .cutting import Cutter, Rows, select
 from .outputs import tensors_in, with_tensors
+from .recompute import Recomputation
 from .snapshots import SideEffects, Snapshot
 
 Compare = Callable[[dict[str, Tensor], dict[str, Tensor]], None]  # outputs, first and second time
@@ -33,18 +33,14 @@ def forward_in_chunks(
     is_sorted = [row for rows in plan for row in rows] != list(range(cutter.rows))
     if is_sorted:
         plan = plan[::-1]  # the costliest last
-    # checkpoint() carries autocast over to the devices of the tensors that it is given.
-    anchors = [torch.empty(0, device=device) for device in effects.devices]
-    parts = []
-    # An early stop leaves no outputs to compare, and is an exception that TorchScript garbles.
-    with set_checkpoint_early_stop(False):
-        for rows in plan:
-            chunk = _Chunk(function, cutter, rows, effects, compare)
-            if (rows is plan[-1] and keep_last_graph) or not torch.is_grad_enabled():
-                outputs = chunk.run()
-            else:
-                outputs = checkpoint(chunk, *anchors, use_reentrant=False, preserve_rng_state=False)
-            parts.append(_checked(outputs, len(rows)))
+    recomputation, parts = Recomputation(effects.devices), []
+    for rows in plan:
+        chunk = _Chunk(function, cutter, rows, effects, compare)
+        if (rows is plan[-1] and keep_last_graph) or not torch.is_grad_enabled():
+            outputs = chunk.run()
+        else:
+            outputs = recomputation.run(chunk.run_first, chunk.run_again)
+        parts.append(_checked(outputs, len(rows)))
     joined = [_joined(name, parts) for name in _same_names(parts)]
     if is_sorted:
         order = [row for rows in plan for row in rows]
@@ -76,10 +72,7 @@ class _Chunk:
         # A view, such as `hidden[:, 0]`, would keep the activations of every token alive.
         return with_tensors(outputs, map(Tensor.clone, tensors_in(outputs, "output").values()))
 
-    def __call__(self, *anchors: Tensor) -> Any:
-        return self._run_first() if self._before is None else self._run_again(self._before)
-
-    def _run_first(self) -> Any:
+    def run_first(self) -> Any:
         self._before = Snapshot(self._effects)
         outputs = self.run()
         self._before.note_forward_done()
@@ -88,8 +81,9 @@ class _Chunk:
             self._first_outputs = {name: tensor.detach() for name, tensor in found.items()}
         return outputs
 
-    def _run_again(self, before: Snapshot) -> Any:
-        now = Snapshot(self._effects)
+    def run_again(self) -> None:
+        before, now = self._before, Snapshot(self._effects)
+        assert before is not None
         before.restore()
         before.lend_copies()
         try:
@@ -99,7 +93,6 @@ class _Chunk:
         if self._compare is not None:
             with torch.no_grad():
                 self._compare(self._first_outputs, tensors_in(outputs, "output"))
-        return outputs
 
 
 def _checked(outputs: Any, rows: int) -> dict[str, Tensor]:

@@ -21,13 +21,20 @@ class SideEffects:
         self.devices = {param.device for param in model.params}
         # Private, as the public walk gives no place to put a replaced buffer back.
         self.tables: list[dict[str, Any]] = [m._buffers for m in model.modules if m._buffers]
+        self._generators = SavedGenerators(self.devices)
+
+    def save_generators(self) -> SavedGenerators:
+        """Chunks that draw nothing share one copy of the states."""
+        if (now := SavedGenerators(self.devices)) != self._generators:
+            self._generators = now
+        return self._generators
 
 
 class Snapshot:
     """torch's generators and a model's buffers, at one moment."""
 
     def __init__(self, effects: SideEffects) -> None:
-        self._generators = SavedGenerators(effects.devices)
+        self._generators = effects.save_generators()
         self._tables = [(table, dict(table)) for table in effects.tables]
         buffers = [b for table in effects.tables for b in table.values() if _has_plain_values(b)]
         large = [buffer for buffer in buffers if buffer.numel() > _SMALL]

@@ -22,8 +22,8 @@ _LABEL_NAMES = ("labels", "label", "label_ids", "targets", "target")
 _COUNT_TOKENS = (
     "without weight= each micro-batch is weighted by its samples, and the update depends on the "
     "split. Pass micro.backward(loss, weight=(labels != -100).sum()), or labels[:, 1:] there if "
-    "the model shifts its labels, as causal language models do. Count before .to(device), so "
-    "that the host need not wait."
+    "the model shifts its labels, as causal language models do; in backward_in_chunks(), return "
+    "(loss, weight). Count before .to(device), so that the host need not wait."
 )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import Self
 
 from .. import _torch
 
@@ -21,6 +22,10 @@ class _Claim(weakref.ref):  # type: ignore[type-arg]
     """
 
     owner: weakref.ref[Any]
+
+    def made_by(self, owner: weakref.ref[Any]) -> Self:
+        self.owner = owner
+        return self
 
 
 class _LateGradients(dict[int, Tensor | None]):
@@ -124,9 +129,7 @@ class Ownership:
     def _claim(self, params: list[Tensor]) -> None:
         for param in params:
             if (grad := param.grad) is not None:
-                claim = _Claim(grad)
-                claim.owner = self._owner
-                self._claims.append(claim)
+                self._claims.append(_Claim(grad).made_by(self._owner))
 
     def release(self) -> None:
         """Let go of gradients, so that `zero_grad` frees them, and take the hooks off."""

@@ -9,10 +9,18 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from accumctx import accumulate, wrap
+from accumctx import AccumulationError, accumulate, wrap
 from tests.chunks.loops import block, grads, restless
 from tests.support.models import compiled
-from tests.support.oracle import TOKENS, assert_same, distance, make_batches, make_model, sgd
+from tests.support.oracle import (
+    TOKENS,
+    assert_same,
+    big_batch,
+    distance,
+    make_batches,
+    make_model,
+    sgd,
+)
 
 pytestmark = pytest.mark.also_without_guards
 Outputs = namedtuple("Outputs", "logits rest")
@@ -242,3 +250,39 @@ def test_it_costs_at_most_one_more_forward_and_none_without_gradients():
         micro.backward((model[0].bias * teacher).mean(), 12)
         micro.step(optimizer)
     assert rows == [4, 4, 4]
+
+
+def test_a_function_that_takes_another_path_the_second_time_raises_in_any_window():
+    model, loader, depths = make_model(), wrap(make_batches(3, 6)), [1]
+
+    def encode(x):
+        outputs = model(x)
+        for _ in range(depths[-1]):
+            outputs = outputs.tanh()
+        return outputs
+
+    with pytest.raises(AccumulationError, match="took another path"):
+        for batch in loader:
+            with accumulate(model, loader) as micro:
+                loss = micro.forward_in_chunks(encode, batch[0], 2).mean()
+                depths.append(1 + (loader.state.global_step == 2))
+                micro.backward(loss)
+    assert loader.state.global_step == 3
+
+
+def test_a_function_may_take_a_gradient_of_its_own():
+    def slopes(model, x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0]
+
+    def loss_fn(model, batch):
+        return slopes(model, batch[0]).std() + model[2].bias.sum()
+
+    model, loader = make_model(), wrap(batches := make_batches(3, 6))
+    optimizer = sgd(model)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            outputs = micro.forward_in_chunks(lambda x: slopes(model, x), batch[0], 2)
+            micro.backward(outputs.std() + model[2].bias.sum())
+            micro.step(optimizer)
+    assert_same(model, big_batch([[batch] for batch in batches], loss_fn))
