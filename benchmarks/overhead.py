@@ -1,6 +1,7 @@
-"""Time per micro-batch over a hand-written loop that makes the same updates."""
+"""CPU time per micro-batch over a hand-written loop that makes the same updates."""
 
 import statistics
+import time
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +30,7 @@ class Problem:
 
 
 class Tiny(Problem):
-    name, rounds = "`Linear(8, 1)`", 150
+    name, rounds = "`Linear(8, 1)`", 200
 
     def __init__(self):
         self.batches = [(torch.randn(4, 8), torch.randn(4, 1)) for _ in range(16 * STEPS)]
@@ -39,7 +40,7 @@ class Tiny(Problem):
 
 
 class Transformer(Problem):
-    name, rounds = "small transformer, token weights, clipping", 150
+    name, rounds = "small transformer, token weights, clipping", 60
     tokens, clip = True, 1.0
 
     def __init__(self):
@@ -63,7 +64,7 @@ class LargerBatches(Transformer):
 
 
 class ManyTensors(Problem):
-    name, rounds = "1,000 parameter tensors", 70
+    name, rounds = "1,000 parameter tensors", 15
 
     def __init__(self):
         self.batches = [(torch.randn(4, 8), torch.randn(4, 8)) for _ in range(STEPS)]
@@ -73,7 +74,7 @@ class ManyTensors(Problem):
 
 
 class ManyTensorsWeighted(ManyTensors):
-    name, rounds = "1,000 parameter tensors, token weights, clipping", 70
+    name, rounds = "1,000 parameter tensors, token weights, clipping", 15
     tokens, clip = True, 1.0
 
     def __init__(self):
@@ -178,7 +179,9 @@ def main(peers):
         loops |= {"Accelerate": with_accelerate, "Fabric": with_fabric}
     rows = []
     for problem in (Tiny(), Transformer(), ManyTensors(), ManyTensorsWeighted()):
-        seconds = take_turns({name: loop(problem) for name, loop in loops.items()}, problem.rounds)
+        # A turn is a whole pass, so that what is paid once a pass counts too.
+        contenders = {name: loop(problem) for name, loop in loops.items()}
+        seconds = take_turns(contenders, problem.rounds, clock=time.process_time)
         base = seconds.pop("by hand")
         each = f"{statistics.median(base) / len(problem.batches) * 1e6:,.0f} µs"
         rows.append([problem.name, each, *(ratio(times, base) for times in seconds.values())])
