@@ -25,12 +25,13 @@ def test_every_python_block_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            words = [re.sub(r"[^\w -]", "", heading.lower()) for heading in headings]
+            assert anchor in [each.replace(" ", "-") for each in words]
 
 
 def test_troubleshooting_quotes_real_messages():
