@@ -93,23 +93,22 @@ def as_reduction(reduction: Any, *, has_totals: bool) -> str:
     return str(reduction or "mean")
 
 
-def as_metrics(metrics: Any) -> dict[str, Metric]:
+def as_metrics(metrics: Any, loss: Tensor) -> dict[str, Metric]:
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
         raise TypeError(
             f"metrics must map names to this batch's means, or to (mean, weight), got {metrics!r}."
         )
-    return {name: _as_metric(name, given) for name, given in metrics.items()}
+    return {name: _as_metric(name, given, loss.dtype) for name, given in metrics.items()}
 
 
-def _as_metric(name: str, given: Any) -> Metric:
+def _as_metric(name: str, given: Any, loss_dtype: torch.dtype) -> Metric:
+    """On a device, which may have no float64, a whole number becomes as wide as the loss."""
     mean, weight = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
-    is_float = isinstance(mean, Tensor) and mean.is_floating_point()
-    is_on_device = isinstance(mean, Tensor) and not mean.is_cpu
-    dtype = (
-        torch.float64
-        if not (is_float or is_on_device)
-        else torch.promote_types(mean.dtype, torch.float32)
-    )
+    dtype = torch.float64
+    if isinstance(mean, Tensor) and mean.is_floating_point():
+        dtype = torch.promote_types(mean.dtype, torch.float32)
+    elif isinstance(mean, Tensor) and not mean.is_cpu:
+        dtype = loss_dtype
     value = _one_number(f"metrics[{name!r}]", mean)
     if isinstance(value, Tensor):
         value = value.to(dtype)
@@ -120,13 +119,9 @@ def _as_metric(name: str, given: Any) -> Metric:
                 f"The weight of metrics[{name!r}] must be finite and 0 or more, got {weight!r}. "
                 "Pass the count that its mean was taken over."
             )
-    if isinstance(weight, Tensor):  # as wide as the value, if the device has such a dtype
-        weight = weight.to(value.dtype if isinstance(value, Tensor) else _widest_float(weight))
+    if isinstance(weight, Tensor):
+        weight = weight.to(value.dtype if isinstance(value, Tensor) else loss_dtype)
     return Metric(value, weight, dtype)
-
-
-def _widest_float(tensor: Tensor) -> torch.dtype:
-    return torch.float64 if tensor.dtype is torch.float64 or tensor.is_cuda else torch.float32
 
 
 def _one_number(what: str, value: Any) -> float | Tensor:
@@ -153,10 +148,11 @@ def as_chunk_result(result: Any, model: Model) -> tuple[Tensor, float | None, di
             f"{len(parts)} values."
         )
     loss, weight, metrics = (*parts, None, None)[:3]
+    loss = as_loss(loss, weight, model)
     return (
-        as_loss(loss, weight, model),
+        loss,
         None if weight is None else as_weight(weight),
-        {} if metrics is None else as_metrics(metrics),
+        {} if metrics is None else as_metrics(metrics, loss),
     )
 
 

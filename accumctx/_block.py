@@ -26,7 +26,7 @@ from ._arguments import (
 from ._buffers import SavedValues
 from ._chunks.block import ONE_BACKWARD, ChunkedBlock
 from ._chunks.cutting import Caps
-from ._core import step
+from ._core import endings, step
 from ._core.metrics import Metric, weighed
 from ._core.passes import TRAINED_ON
 from ._core.window import CLOSED, Options, Term
@@ -165,7 +165,7 @@ class MicroBatch:
         if closed:
             run.progress.count_window(turn)
         elif skipped and turn.slot.closing:
-            run.skip_closing_backward(accumulator, turn)
+            endings.leave_without_backward(run, accumulator, turn)
         elif kind and not had_backward and self._window.phase not in CLOSED:
             accumulator.allow_retry()
         if run.scalers.unsettled:
@@ -243,40 +243,29 @@ class MicroBatch:
         elif reduction != "mean" and reduction != "sum":
             reduction = as_reduction(reduction, has_totals=turn.counts is not None)
         leaves = () if inputs is None else as_inputs(inputs)
-        slot, gathered_rows = turn.slot, None
-        if chunks is not None:
-            gathered_rows = chunks.before_plain_backward()
-
-        is_filler = slot.filler and gathered_rows is None
+        # After all_gather() the loss is that of all ranks' rows, even on a rank that has filler.
+        gathered_weight = None if chunks is None else chunks.before_plain_backward()
+        is_filler = turn.slot.filler and gathered_weight is None
         if metrics is not None:
-            metrics = self._as_metrics(metrics, is_filler)
+            metrics = self._as_metrics(metrics, loss, is_filler)
 
         if is_filler:
             amount = 0.0
         elif weight is not None:
             amount = as_weight(weight)
+        elif gathered_weight is not None:
+            amount = gathered_weight
         elif self._weight is not None:  # a further loss shares the first one's weight
-            amount = self._weight if chunks is None else chunks.whole_of(self._weight)
+            amount = self._weight
         else:
-            samples = (
-                (turn.samples or self._pass.samples(turn))
-                if gathered_rows is None
-                else gathered_rows
-            )
-            if isinstance(samples, str):
-                raise AccumulationError(
-                    f"The samples in this batch cannot be counted: {samples}. A wrong count would "
-                    "weight the batch wrongly. Pass what the loss was averaged over: "
-                    "micro.backward(loss, weight=n)."
-                )
-            amount = float(samples)
+            amount = float(turn.samples if type(turn.samples) is int else self._pass.samples(turn))
         term = Term(
             loss,
             amount,
             reduction,
             weight is not None,
-            slot.closing,
-            slot.batches_to_come,
+            turn.slot.closing,
+            turn.slot.batches_to_come,
             self._may_reduce,
             self._weight is None,
             retain_graph,
@@ -285,8 +274,8 @@ class MicroBatch:
         )
         return term if chunks is None else chunks.share_of(term)
 
-    def _as_metrics(self, metrics: Any, is_filler: bool) -> dict[str, Metric]:
-        checked = as_metrics(metrics)
+    def _as_metrics(self, metrics: Any, loss: Tensor, is_filler: bool) -> dict[str, Metric]:
+        checked = as_metrics(metrics, loss)
         if repeated := self._metric_names & checked.keys():
             raise AccumulationError(
                 f"The metric {min(repeated)!r} was given twice in one block, so this batch would "
@@ -400,7 +389,7 @@ class MicroBatch:
         if not turn.slot.closing:
             return False
         if self._window.phase not in CLOSED:
-            step.close_without_backward(run, accumulator, turn)
+            endings.close_without_backward(run, accumulator, turn)
             if self._window.phase not in CLOSED:
                 return False
         moved = step.step(run, turn, update)

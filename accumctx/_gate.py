@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ._arguments import as_list, check_update, is_scheduler
-from ._core import step
+from ._core import endings, step
 from ._core.optimizers import Update, params_by_id, params_of
 from ._core.run import Run
 from ._errors import AccumulationError
@@ -84,9 +84,9 @@ class GatedOptimizer(_Gate, Optimizer):
             return
         run.guards.step_called(run, turn, inner)
         if turn.slot.closing:
-            for each in list(run.accumulators.values()):
-                if each.is_gathering() and each.is_trained_by(inner):
-                    step.close_without_backward(run, each, turn)
+            for each in run.accumulators.gathering():
+                if each.is_trained_by(inner):
+                    endings.close_without_backward(run, each, turn)
             step.step(run, turn, self._update)
             return
         if not self._has_found_its_model:
@@ -117,9 +117,7 @@ class GatedOptimizer(_Gate, Optimizer):
         if turn is not None and turn.entered and turn.slot.closing:  # just after its loop
             if step.step(run, turn, self._update) is not None:
                 return
-        if any(
-            each.is_gathering() and each.is_trained_by(inner) for each in run.accumulators.values()
-        ):
+        if any(each.is_trained_by(inner) for each in run.accumulators.gathering()):
             self._clear_placeholders()
         elif is_dummy_step(inner):
             inner.step()

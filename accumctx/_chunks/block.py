@@ -37,11 +37,10 @@ class ChunkedBlock:
     ) -> None:
         self.chunk_size: int | None = None
         self._has_own_backward = False
-        self._gathered_rows: int | None = None
+        self._gathered_weight: float | None = None  # their rows, or what the first loss gave
         self._run, self._accumulator, self._turn, self._switches = run, accumulator, turn, switches
         self._pass = pass_
         self._replicas = accumulator.model.replicas
-        self._whole_weight: float | None = None
         self._forwards = 0
         self._forwards_expected = accumulator.chunk_history.forwards_in_last_block
 
@@ -60,7 +59,7 @@ class ChunkedBlock:
         reduction: str,
         may_reduce: bool,
     ) -> None:
-        if self._has_own_backward or self._forwards or self._gathered_rows is not None:
+        if self._has_own_backward or self._forwards or self._gathered_weight is not None:
             raise AccumulationError(ONE_BACKWARD)
         is_auto = isinstance(caps.chunk_size, str) and caps.chunk_size == "auto"
         size = None if is_auto else _as_size(caps.chunk_size, 'an integer of 1 or more, or "auto"')
@@ -143,24 +142,24 @@ class ChunkedBlock:
         ranks, is_filler = self._replicas.ranks, self._turn.slot.filler
         if ranks is not None:
             outputs = all_gather(outputs, ranks, is_filler=is_filler)
-        if self._gathered_rows is None and (ranks is not None or not is_filler):
-            self._gathered_rows = len(next(iter(tensors_in(outputs, "outputs").values())))
+        if self._gathered_weight is None and (ranks is not None or not is_filler):
+            first = next(iter(tensors_in(outputs, "outputs").values()))
+            self._gathered_weight = float(len(first))
         return outputs
 
-    def before_plain_backward(self) -> int | None:
-        """Returns the gathered rows, if any: they are the default weight, even on filler."""
+    def before_plain_backward(self) -> float | None:
+        """Returns the default weight, if rows have been gathered."""
         if self._has_own_backward:
             raise AccumulationError(ONE_BACKWARD)
-        return self._gathered_rows
-
-    def whole_of(self, share: float) -> float:
-        """The weight of which `share_of` made this rank's share."""
-        return share if self._whole_weight is None else self._whole_weight
+        return self._gathered_weight
 
     def share_of(self, term: Term) -> Term:
         """This rank's part of a loss that every rank has computed on all the gathered rows."""
         ranks = self._replicas.ranks
-        if ranks is None or self._gathered_rows is None:
+        if self._gathered_weight is None:
+            return term
+        self._gathered_weight = term.weight  # for a further loss
+        if ranks is None:
             return term
         weights = ranks.gather_number(Occasion.WEIGHING_GATHERED_ROWS, term.weight)
         if len(set(weights)) > 1:
@@ -169,7 +168,6 @@ class ChunkedBlock:
                 "but each has the loss of all the rows, so the gradient would be wrong. Compute "
                 "the weight from the gathered tensors too, or leave it out."
             )
-        self._whole_weight = term.weight
         loss = term.loss / ranks.size if term.reduction == "sum" else term.loss
         # Its gradient crosses the ranks, so they must divide it alike.
         weight, metrics = term.weight / ranks.size, weighed(term.metrics or {}, 1 / ranks.size)

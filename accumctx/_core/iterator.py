@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._data import Failure
+from .endings import leave_closing_batch
 from .passes import TRAINING, Pass
 from .progress import Turn
 from .run import Run
@@ -45,7 +46,7 @@ class BatchIterator(Iterator[Any]):
                 pass_ = self._pass = self._open_pass()
                 self._turns = pass_.turns()
             elif turn is not None and turn.slot.closing and pass_.phase is TRAINING:
-                run.leave_closing_batch(pass_, turn)
+                leave_closing_batch(run, pass_, turn)
             turn = self._turn = next(self._turns, None)
             if turn is None:
                 run.end_pass(pass_)

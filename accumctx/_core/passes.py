@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from .._data import Position, Source
 from .._distributed.peers import PassStart, Peers
+from .._errors import AccumulationError
 from .counts import Count, WindowCounts
 from .feed import Feed
 from .progress import Carried, Progress, ResumePoint, Turn
@@ -112,11 +113,17 @@ class Pass:
         # An evaluation finishes no window, but must drop the batches that len() leaves out.
         return self.windows_before + (self.windows_cut if self.rule.tail == "drop" else 0)
 
-    def samples(self, turn: Turn) -> int | str:
-        """The current batch's samples, or why they cannot be counted."""
+    def samples(self, turn: Turn) -> int:
+        """The current batch's samples. It raises if they cannot be counted."""
         samples = self.feed.count_samples(needed=True) if turn.samples is None else turn.samples
         assert samples is not None
         turn.note_samples(samples)
+        if isinstance(samples, str):
+            raise AccumulationError(
+                f"The samples in this batch cannot be counted: {samples}. A wrong count would "
+                "weight the batch wrongly. Pass what the loss was averaged over: "
+                "micro.backward(loss, weight=n)."
+            )
         return samples
 
     def is_last(self) -> bool:

@@ -9,23 +9,24 @@ from torch.optim import Optimizer
 
 from .._data import Source
 from .._distributed.peers import Peers
-from .._errors import AccumulationError, warn
+from .._errors import AccumulationError
 from .._guesses.which_pass import ReadAhead, Visitors
 from . import step_hooks
 from .accumulator import Accumulator
+from .accumulators import Accumulators
 from .counts import Count
-from .model import Model, Part
+from .model import Part
 from .observer import Observer
 from .optimizers import Optimizers, params_by_id
 from .passes import LEFT, READING, TRAINED_ON, Pass
 from .progress import Progress, ResumePoint, Turn
 from .rules import WindowRule
 from .scalers import Scalers
-from .window import CLOSED, GATHERING, SPOILED, Options, Term
+from .window import GATHERING, Options, Term
 
 
 class Run:
-    """Knows which pass is being trained on, and ends each window as the loader moves on.
+    """Knows which pass is being trained on, and which window a block belongs to.
 
     It holds no loader, so that keeping a `MicroBatch` or a state keeps no workers alive.
     """
@@ -35,7 +36,7 @@ class Run:
         self.guards = guards
         self.progress = Progress()
         self.training: Pass | None = None  # the latest pass in which a block was entered
-        self.accumulators: dict[object, Accumulator] = {}  # by the ids of a model's parts
+        self.accumulators = Accumulators()
         self.optimizers = Optimizers()
         self.scalers = Scalers()
         self.loader_replaced = False  # since `training` began
@@ -43,7 +44,6 @@ class Run:
         self._next_start = ResumePoint()  # it holds unless `training` is unfinished
         self._visitors: Visitors[Pass] = Visitors()
         self._read_ahead = ReadAhead()
-        self._models_seen = 0
 
     # Passes
 
@@ -64,7 +64,7 @@ class Run:
 
     def _after(self, pass_: Pass) -> ResumePoint:
         finished = pass_.turn is not None and pass_.turn.finished_window
-        gathering = not finished and any(each.is_gathering() for each in self.accumulators.values())
+        gathering = not finished and bool(self.accumulators.gathering())
         return pass_.next_pass_start(gathering=gathering)
 
     def note_visit(self, visitor: Pass) -> None:
@@ -111,10 +111,10 @@ class Run:
         previous = self.training
         abandoned = previous is not None and not previous.has_run_out()
         if previous is not None and abandoned:
-            self._finish_turn(previous.turn)
+            self.finish_turn(previous.turn)
             previous.overtake()
             if previous.turn is not None and previous.turn.counts is not None:
-                self._drop_counted_windows()
+                self.accumulators.drop_counted_windows()
         self.training, self.loader_replaced = pass_, False
         pass_.begin_training()
         if pass_.turn is not None:
@@ -122,7 +122,7 @@ class Run:
             first_place = position.index if position else 0
             self._read_ahead.training_began(pass_.turn.slot.place - first_place)
         if abandoned and not pass_.start.micro_step:
-            kept = self._keep_unfinished_windows(
+            kept = self.accumulators.keep_open_windows(
                 "The last pass was left in mid-window,",
                 "To avoid this, `break` only when micro.sync_gradients is true.",
             )
@@ -133,20 +133,13 @@ class Run:
 
     def accumulator_for(self, parts: list[Part], options: Options) -> Accumulator:
         """The model's accumulator, which is made if this is its first block."""
-        key = id(parts[0]) if len(parts) == 1 else frozenset(map(id, parts))
-        if key not in self.accumulators:
-            model = Model(parts, self.peers)
-            for old_key, old in list(self.accumulators.items()):
-                if old.is_given_up():  # as in a search that prunes its trials with `break`
-                    old.window.drop()
-                if old.is_idle(self.progress.global_step):  # do not keep a replaced model alive
-                    del self.accumulators[old_key]
-                old.model.disown(model.held)
-            self.accumulators[key] = Accumulator(model, self._models_seen, options)
-            if not self._models_seen:
-                step_hooks.listen(self, self._before_any_step, self._after_any_step)
-            self._models_seen += 1
-        return self.accumulators[key]
+        is_first = not self.accumulators.models_seen
+        accumulator = self.accumulators.for_model(
+            parts, options, self.peers, self.progress.global_step
+        )
+        if is_first:
+            step_hooks.listen(self, self._before_any_step, self._after_any_step)
+        return accumulator
 
     def place_block(self, accumulator: Accumulator, options: Options) -> tuple[Pass, Turn]:
         """Find the batch that a block is about, and give the block a window."""
@@ -199,77 +192,18 @@ class Run:
         return pass_
 
     def prepare_backward(self, accumulator: Accumulator, term: Term) -> list[Accumulator]:
-        """Get ready for a backward. Returns the models that it may leak into without harm.
-
-        Their windows have closed, and no stray backward has reached them since.
-        """
+        """Get ready for a backward. Returns the models that it may leak into without harm."""
         if not (accumulator.window.begun and accumulator.stepped_by_us):
             accumulator.prepare_backward(term, self.accumulators.values())
         if term.closing and accumulator.window.scaler is not None:
             self.scalers.note_closing(accumulator)
         if accumulator.model.replicas.adapters:
             self.peers.disarm_reducer()
-        if len(self.accumulators) == 1:
-            return []
-        closed = [each for each in self.accumulators.values() if each.window.phase in CLOSED]
-        return [each for each in closed if not each.ownership.unclaimed()]
+        return self.accumulators.resting() if len(self.accumulators) > 1 else []
 
     # The end of a window
 
-    def skip_closing_backward(self, accumulator: Accumulator, turn: Turn) -> None:
-        """A closing block has ended with no backward. An empty window counts all the same."""
-        on_ranks = accumulator.model.replicas.ranks is not None
-        gathering = self.report_missed(turn) if on_ranks else accumulator.is_gathering()
-        self.refuse_if_counted(turn)
-        if not gathering:
-            self.progress.count_window(turn)
-
-    def refuse_if_counted(self, turn: Turn) -> None:
-        """A window has missed its closing backward. One with totals cannot join the next."""
-        if turn.counts is None:
-            return
-        for each in self.accumulators.values():
-            if each.is_gathering():
-                each.window.drop()
-        self.progress.count_window(turn)
-        raise AccumulationError(
-            "The batch that closes a window was skipped. With totals= the window's losses are "
-            "divided by its own totals, so it cannot join the next, and makes no update. Run the "
-            "block and its backward on every batch, and filter samples before wrap() sees them."
-        )
-
-    def _drop_counted_windows(self) -> None:
-        gathering = [each for each in self.accumulators.values() if each.is_gathering()]
-        unwiped = [each for each in gathering if not each.is_wiped()]
-        for each in gathering:
-            each.window.drop()
-        if unwiped:
-            warn(
-                "The last pass was left in mid-window. With totals= its losses were divided by "
-                "that whole window's totals, so what it had gathered is discarded. To avoid this, "
-                "`break` only when micro.sync_gradients is true."
-            )
-
-    def leave_closing_batch(self, pass_: Pass, turn: Turn) -> None:
-        """The loop has asked for the batch after one that should have closed a window."""
-        self._finish_turn(turn)
-        gathering = False
-        if self.peers.ranks is not None and (not turn.finished_window or self._open_on_ranks()):
-            gathering = self.report_missed(turn)
-        if not turn.finished_window or len(self.accumulators) > 1:
-            if not turn.finished_window or any(
-                e.is_gathering() for e in self.accumulators.values()
-            ):
-                self.refuse_if_counted(turn)
-            gathering = self._keep_unfinished_windows(
-                "The batch that closes a window was skipped,",
-                "To skip a batch and still update, call micro.backward(loss, weight=0).",
-                on_another_rank=gathering,
-            )
-        if turn.finished_window or not gathering:
-            pass_.move_window_start(pass_.point_after(turn))
-
-    def _finish_turn(self, turn: Turn | None) -> None:
+    def finish_turn(self, turn: Turn | None) -> None:
         """Nothing more will happen on this batch."""
         for each in self.accumulators.values():
             if turn is not None and each.window.closed_on is turn:
@@ -278,41 +212,6 @@ class Run:
                 self.guards.closing_batch_left(each)
         if self.scalers.unsettled:
             self.scalers.settle_all()
-
-    def _open_on_ranks(self) -> list[Accumulator]:
-        gathering = [each for each in self.accumulators.values() if each.is_gathering()]
-        return [each for each in gathering if each.model.replicas.ranks is not None]
-
-    def report_missed(self, turn: Turn) -> bool:
-        """Tell the ranks that this one ran no closing backward. It raises unless none did.
-
-        Returns whether any of them has an open window.
-        """
-        windows, slot = [each.window for each in self._open_on_ranks()], turn.slot
-        spoiled = any(window.phase is SPOILED for window in windows)
-        answer = self.peers.report_missed(turn, slot.steps, slot.place, len(windows), spoiled)
-        if answer.spoiled:
-            for window in windows:
-                window.spoil()
-        return answer.weight > 0
-
-    def _keep_unfinished_windows(
-        self, seen: str, remedy: str, *, on_another_rank: bool = False
-    ) -> bool:
-        """Let the windows that missed their end join the next. Returns whether there are any."""
-        for each in self.accumulators.values():
-            if each.is_gathering() and (each.window.phase is SPOILED or each.is_wiped()):
-                each.window.drop()
-        kept = [each for each in self.accumulators.values() if each.is_gathering()]
-        still_trained = [each for each in kept if each.note_missed_end()]
-        # A model that the loop has given up on, while it trains others, is mentioned once.
-        given_up = len(kept) < len(self.accumulators) and not still_trained
-        if on_another_rank or (kept and not given_up):
-            warn(
-                f"{seen} so no update was made. What it had gathered joins the next full window, "
-                f"rightly weighted, and that update covers more samples than the others. {remedy}"
-            )
-        return on_another_rank or bool(kept)
 
     def was_left_by_break(self, accumulator: Accumulator) -> bool:
         """Whether its open window belongs to a loop that was left, with no other begun since."""
@@ -389,7 +288,7 @@ class Run:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only a run that has had no block is copied, so what there is came from a load."""
-        if self._models_seen:
+        if self.accumulators.models_seen:
             raise TypeError(
                 "A wrapped loader that has trained cannot be copied or pickled, as its windows "
                 "belong to its models. Save loader.state_dict(), or copy loader.state."

@@ -17,23 +17,7 @@ from .norm import total_norm
 from .optimizers import Update, note_optimizer_called, params_by_id
 from .progress import Turn
 from .run import Run
-from .window import CLOSED, DROPPED, Window
-
-
-def close_without_backward(run: Run, accumulator: Accumulator, turn: Turn) -> None:
-    """A step on a closing batch whose block had no backward: the window is the mean of the rest."""
-    window, replicas = accumulator.window, accumulator.model.replicas
-    if window.phase in CLOSED or accumulator.turn is not turn:
-        return
-    run.guards.before_closing_unaided(accumulator)
-    if replicas.ranks is not None:
-        run.report_missed(turn)
-    run.refuse_if_counted(turn)
-    if replicas.adapters:  # only a backward can make them reduce
-        return
-    window.close(window.local_totals(), turn)
-    window.finish_gradients()
-    accumulator.claim_closed_window()
+from .window import DROPPED, Window
 
 
 def windows_to_step(run: Run, turn: Turn | None, params: dict[int, Tensor]) -> list[Accumulator]:
@@ -87,8 +71,7 @@ def unscale(run: Run, turn: Turn, optimizers: Sequence[Optimizer]) -> None:
     """Unscale each optimizer whose windows have all closed."""
     for optimizer in optimizers:
         params = params_by_id([optimizer])
-        gathering = [each for each in run.accumulators.values() if each.is_gathering()]
-        if all(params.keys().isdisjoint(each.model.held) for each in gathering):
+        if all(params.keys().isdisjoint(each.model.held) for each in run.accumulators.gathering()):
             run.scalers.unscale(windows_to_step(run, turn, params), optimizer)
 
 
