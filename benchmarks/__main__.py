@@ -6,6 +6,7 @@ import importlib.metadata
 import logging
 import os
 import platform
+import time
 import warnings
 
 import torch
@@ -33,8 +34,12 @@ warnings.simplefilter("error", AccumulationWarning)
 torch.set_num_threads(1)
 print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
 print(", ".join(versions), end="\n\n")
+first_start = time.perf_counter()
 for name in args.names or NAMES:
+    start = time.perf_counter()
     module = importlib.import_module(f"benchmarks.{name}")
     print(f"## {module.__doc__}\n", flush=True)
     torch.manual_seed(0)
     module.main(not args.no_peers)
+    print(f"`{name}` took {time.perf_counter() - start:.0f} s.\n", flush=True)
+print(f"In all: {(time.perf_counter() - first_start) / 60:.1f} minutes.")

@@ -37,6 +37,7 @@ class Decoder(nn.Module):
 def load():
     text = "\n\n".join(pydoc_data.topics.topics.values())
     parts = [[0, *part.encode()[:MAX_BYTES]] for part in text.split("\n\n") if part.strip()]
+    parts = parts[::2]  # half is enough for several windows, and the loops run four times each
     return [{"input_ids": torch.tensor(p[:-1]), "labels": torch.tensor(p[1:])} for p in parts]
 
 

@@ -57,7 +57,7 @@ def measure(problem):
             optimizer.step()
             optimizer.zero_grad()
 
-    seconds = take_turns({"streaming": streaming, "window first": window_first}, 5)
+    seconds = take_turns({"streaming": streaming, "window first": window_first}, 3)
     times = [f"{each * 1e3:.1f} ms" for each in (actual, target)]
     return [*times, ratio(seconds["window first"], seconds["streaming"])]
 

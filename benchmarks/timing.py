@@ -32,7 +32,7 @@ def take_turns(contenders, rounds, before=lambda: None, clock=time.perf_counter)
     """Seconds for each call of each contender, after one warm-up.
 
     Each round has a new order, the same on all ranks, so that nobody always inherits the caches
-    of one neighbour.
+    of one neighbour. A loader does not get its step hooks back, so use it in one contest only.
     """
     gc.collect()  # ends the loaders of earlier contests, and their hooks with them
     if any(STEP_HOOKS):
