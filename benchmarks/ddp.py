@@ -92,13 +92,9 @@ def on_each_rank():
         for clock, seconds in base.items():
             each = f"{statistics.median(seconds) / (WINDOWS * STEPS) * 1e6:,.0f} µs"
             rows.append([problem.name, clock, each, *(ratio(o[clock], seconds) for o in others)])
-    processes.report([["model", "time", *loops], rows])
     dist.destroy_process_group()
+    return ["model", "time", *loops], rows
 
 
 def main(peers):
-    table(*processes.run(__name__, ranks=2, timeout=1800))
-
-
-if __name__ == "__main__":
-    on_each_rank()
+    table(*processes.run(on_each_rank, ranks=2, timeout=1800))

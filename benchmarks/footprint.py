@@ -3,7 +3,6 @@
 import compileall
 import re
 import statistics
-import sys
 import time
 from pathlib import Path
 
@@ -68,23 +67,19 @@ def measure_token_windows(size):
 def rows_at_scale(measure):
     rows = []
     for size in (10**5, 10**6, 10**7):
-        first, epoch, memory = processes.run(__name__, measure, size)
+        first, epoch, memory = processes.run(measure, size)
         rows.append([f"{size:,}", f"{first:.2f} s", f"{epoch:.1f} s", f"{memory:.0f} MB"])
     return rows
 
 
 def main(peers):
     compileall.compile_dir(Path(__file__).parents[1] / "accumctx", quiet=1)  # as pip does
-    imports = sorted(processes.run(__name__, "import") * 1e3 for _ in range(7))
+    imports = sorted(processes.run(measure_import) * 1e3 for _ in range(5))
     spread = f"{statistics.median(imports):.0f} ms ({imports[0]:.0f} to {imports[-1]:.0f})"
     table(["`import accumctx` after torch"], [[spread]])
-    peaks = [[f"{n:,}", f"{processes.run(__name__, 'memory', n):.0f} MB"] for n in (2, 64, 10_000)]
+    peaks = [[f"{n:,}", f"{processes.run(measure_memory, n):.0f} MB"] for n in (2, 64, 10_000)]
     table(["steps", "peak memory of the process"], peaks)
     columns = ["samples, with `lengths`", "first batch", "whole epoch", "added memory"]
-    table(columns, rows_at_scale("sampler"))
+    table(columns, rows_at_scale(measure_sampler))
     columns = ["samples, with `window_tokens`", "first batch", "`total_steps(1)`", "added memory"]
-    table(columns, rows_at_scale("token_windows"))
-
-
-if __name__ == "__main__":
-    processes.report(globals()[f"measure_{sys.argv[1]}"](*map(int, sys.argv[2:])))
+    table(columns, rows_at_scale(measure_token_windows))

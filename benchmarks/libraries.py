@@ -32,9 +32,15 @@ class Classifier(nn.Module):
         return (F.cross_entropy(logits, labels.flatten(), reduction="sum") / count,)
 
 
+def tokens(batch):
+    return (batch["labels"] != IGNORED).sum()
+
+
 @dataclass
 class Job:
-    model: Classifier
+    """What to train. The model takes a batch's fields, and its first output is the loss."""
+
+    model: nn.Module
     data: Any  # this rank's samples, in order
     batch_size: int = 4
     steps: int = 4
@@ -42,6 +48,7 @@ class Job:
     collate_fn: Callable | None = None
     evaluate: bool = False  # start an evaluation in mid-window, and leave it after one batch
     lr: float = 0.5
+    count: Callable = tokens  # for the loops that count each window first
 
     def loader(self, kind=DataLoader):
         return kind(self.data, self.batch_size, collate_fn=self.collate_fn)
@@ -51,10 +58,6 @@ class Job:
 
     def replicated(self):
         return DistributedDataParallel(self.model) if dist.is_initialized() else self.model
-
-
-def tokens(batch):
-    return (batch["labels"] != IGNORED).sum()
 
 
 def with_accumctx(job, train=None):
@@ -101,7 +104,7 @@ def count_first(job, loader, model, optimizer, backward, no_sync):
     for _ in range(job.passes):
         batches = iter(loader)
         while window := list(itertools.islice(batches, job.steps)):
-            count, ranks = sum(map(tokens, window)), 1
+            count, ranks = sum(map(job.count, window)), 1
             if dist.is_initialized():
                 dist.all_reduce(count)
                 ranks = dist.get_world_size()
@@ -128,10 +131,14 @@ def with_fabric(job):
     count_first(job, loader, model, optimizer, fabric.backward, fabric.no_backward_sync)
 
 
-def with_lightning(job, callbacks=(), loader=None, **fit):
+class NoOverrides:
+    """A scenario passes a class of its own, with the methods that a user would override."""
+
+
+def lightning_parts(job, overrides=NoOverrides, **options):
     import lightning
 
-    class Module(lightning.LightningModule):
+    class Usual(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.model = job.model
@@ -145,6 +152,9 @@ def with_lightning(job, callbacks=(), loader=None, **fit):
         def configure_optimizers(self):
             return job.optimizer()
 
+    class Module(overrides, Usual):
+        pass
+
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=dist.get_world_size() if dist.is_initialized() else 1,
@@ -155,19 +165,32 @@ def with_lightning(job, callbacks=(), loader=None, **fit):
         val_check_interval=2 if job.evaluate else None,
         limit_val_batches=int(job.evaluate),
         num_sanity_val_steps=0,
-        callbacks=list(callbacks),
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **options,
     )
-    trainer.fit(Module(), loader or job.loader(), job.loader() if job.evaluate else None, **fit)
+    return trainer, Module()
 
 
-def with_transformers(job, order="sequential", callbacks=(), folder=None, resume=None):
+def with_lightning(job, callbacks=(), loader=None, overrides=NoOverrides, **fit):
+    trainer, module = lightning_parts(job, overrides, callbacks=list(callbacks))
+    trainer.fit(module, loader or job.loader(), job.loader() if job.evaluate else None, **fit)
+
+
+def with_transformers(
+    job,
+    order="sequential",
+    callbacks=(),
+    folder=None,
+    resume=None,
+    overrides=NoOverrides,
+    **options,
+):
     import transformers
 
-    class Trainer(transformers.Trainer):
+    class Trainer(overrides, transformers.Trainer):
         def get_train_dataloader(self):  # as in `accelerated`
             return job.loader() if dist.is_initialized() else super().get_train_dataloader()
 
@@ -185,10 +208,10 @@ def with_transformers(job, order="sequential", callbacks=(), folder=None, resume
             eval_strategy="steps" if job.evaluate else "no",
             eval_steps=1,
             save_strategy="no",
-            logging_strategy="no",
             report_to="none",
             disable_tqdm=True,
             remove_unused_columns=False,
+            **{"logging_strategy": "no"} | options,
         )
         trainer = Trainer(
             job.model,
@@ -201,6 +224,7 @@ def with_transformers(job, order="sequential", callbacks=(), folder=None, resume
         )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train(resume)
+    return trainer
 
 
 def ignite_engine(job):
