@@ -1,6 +1,7 @@
 """Peak memory, import time, and the sampler at scale, each in a fresh process."""
 
 import compileall
+import gc
 import re
 import statistics
 import time
@@ -19,6 +20,8 @@ def peak_mb():
 
 
 def measure_import():
+    # torch leaves a full collection of its own objects nearly due, for whatever runs next.
+    gc.collect()
     start = time.perf_counter()
     import accumctx  # noqa: F401
 
