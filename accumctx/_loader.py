@@ -172,7 +172,8 @@ class AccumulationLoader(Generic[Batch]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
-        if not is_own and hasattr(self, name):  # so it is the loader's
+        # A subclass may well have a `generator` or a `drop_last` of its own.
+        if not is_own and type(self) is AccumulationLoader and hasattr(self, name):
             # If that cannot be set it goes on the wrapper, as `train.count = 0` does over a list.
             with suppress(AttributeError):
                 setattr(self.loader, name, value)

@@ -77,16 +77,25 @@ class Seeds:
     """Makes the scalars from which backwards start, and reuses one for as long as it can."""
 
     def __init__(self) -> None:
-        self._key: tuple[float, torch.dtype, int] | None = None
+        self._key: tuple[float, torch.dtype, int] | None = None  # of the latest seed
+        self._is_reusable = False
 
     def like(self, loss: Tensor, value: float) -> Tensor:
         key = value, loss.dtype, loss.get_device()
-        # Autograd makes the seed itself the `.grad` of a scalar that is simply added to the loss.
-        if key != self._key or torch._C._storage_Use_Count(self._storage) != self._own_uses:
+        if key != self._key or not self._is_reusable:
             self._key, self._seed = key, torch.full_like(loss, value)
             self._storage: int = local(self._seed).untyped_storage()._cdata
             self._own_uses: int = torch._C._storage_Use_Count(self._storage)
+        self._is_reusable = False  # until its backward has ended
         return self._seed
+
+    def keep_if_unshared(self) -> None:
+        """After the backward. The seed itself may now be the `.grad` of a scalar that was simply
+        added to the loss, or a hook may have changed it in place."""
+        if self._key is not None and torch._C._storage_Use_Count(self._storage) == self._own_uses:
+            self._is_reusable = not self._seed._version
+        else:
+            self._key = None
 
 
 def nodes_of(loss: Tensor) -> list[Any]:

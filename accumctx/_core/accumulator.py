@@ -99,7 +99,7 @@ class Accumulator:
         if not window.begun and term.closing and self.model.replicas.ranks is None:
             return
         if self.stepped_by_us:  # we see its optimizers, but the loop may have another
-            worth_a_look = not window.begun and (self.thorough or not self._has_looked_outside)
+            worth_a_look = not self._has_looked_outside
         else:
             worth_a_look = self.thorough or not window.weight
         if worth_a_look:
@@ -116,8 +116,8 @@ class Accumulator:
         free = [leaf for key, leaf in outside.items() if key not in taken]
         if term.is_first:
             self._outsiders.start_batch()
-        on_ranks = model.replicas.ranks is not None
-        for leaf in self._outsiders.trained(free, parameters_only=on_ranks):
+        parameters_only = self.stepped_by_us or model.replicas.ranks is not None
+        for leaf in self._outsiders.trained(free, parameters_only=parameters_only):
             if isinstance(leaf, nn.Parameter):  # a plain tensor has this window's first part
                 leaf.grad = None
             model.adopt(leaf)
@@ -131,6 +131,7 @@ class Accumulator:
             model.replicas.backward(term.loss, seed, term.retain_graph, term.inputs, model.params)
         elif seed is not None:
             _torch.backward(term.loss, seed, term.retain_graph, term.inputs)
+        self._seeds.keep_if_unshared()
         if self._own_memory.is_needed:
             self._own_memory.copy_new_gradients()
         if closing:
@@ -187,11 +188,27 @@ class Accumulator:
         """Whether an optimizer, ours or the loop's own, has stepped since the closing backward."""
         return bool(self.window.stepped_by) or self.steps.has_stepped()
 
+    def may_be_stepped(self) -> bool:
+        """Whether its window still has a gradient that no step is known to have used."""
+        was_stepped = self.window.stepped_by or self.steps.was_reported
+        return self.window.has_gradient() and not was_stepped
+
     def expects_step(self) -> bool:
         """Whether the loop is known to step on windows such as this closed one."""
         if not self.window.has_gradient():
             return False
-        return self.stepped_by_us or (self.steps.seen_before and bool(self.model.grads()))
+        if self.stepped_by_us:
+            return True
+        return self.steps.seen_before and bool(self.model.grads()) and not self._has_overflowed()
+
+    def _has_overflowed(self) -> bool:
+        """Whether the loop's own scaler.step() has skipped this window, and update() followed."""
+        window = self.window
+        if window.scaler is None or window.scale_now() >= window.scale:
+            return False
+        grads = [grad.to_dense() if grad.is_sparse else grad for grad in self.model.grads()]
+        # A rank's shard may be finite though another's is not, and all must agree.
+        return self.model.has_dtensors() or not all(grad.isfinite().all() for grad in grads)
 
     # Where it stands
 

@@ -11,7 +11,6 @@ from .._data import Source
 from .._distributed.peers import Peers
 from .._errors import AccumulationError
 from .._guesses.which_pass import ReadAhead, Visitors
-from . import step_hooks
 from .accumulator import Accumulator
 from .accumulators import Accumulators
 from .counts import Count
@@ -22,6 +21,7 @@ from .passes import LEFT, READING, TRAINED_ON, Pass
 from .progress import Progress, ResumePoint, Turn
 from .rules import WindowRule
 from .scalers import Scalers
+from .step_hooks import StepHooks
 from .window import GATHERING, Options, Term
 
 
@@ -44,6 +44,7 @@ class Run:
         self._next_start = ResumePoint()  # it holds unless `training` is unfinished
         self._visitors: Visitors[Pass] = Visitors()
         self._read_ahead = ReadAhead()
+        self._step_hooks: StepHooks | None = None  # from the first block on
 
     # Passes
 
@@ -86,6 +87,9 @@ class Run:
     def close_pass(self, pass_: Pass) -> None:
         self._visitors.forget(pass_)
         pass_.close()
+        if pass_ is self.training and self._step_hooks is not None:
+            if not any(each.may_be_stepped() for each in self.accumulators.values()):
+                self._step_hooks.stop_telling(self)
 
     def shown_pass(self) -> Pass | None:
         """The pass that `loader.state` describes."""
@@ -117,6 +121,8 @@ class Run:
                 self.accumulators.drop_counted_windows()
         self.training, self.loader_replaced = pass_, False
         pass_.begin_training()
+        if self._step_hooks is not None:
+            self._step_hooks.tell(self)
         if pass_.turn is not None:
             position = pass_.window_start.position
             first_place = position.index if position else 0
@@ -133,13 +139,9 @@ class Run:
 
     def accumulator_for(self, parts: list[Part], options: Options) -> Accumulator:
         """The model's accumulator, which is made if this is its first block."""
-        is_first = not self.accumulators.models_seen
-        accumulator = self.accumulators.for_model(
-            parts, options, self.peers, self.progress.global_step
-        )
-        if is_first:
-            step_hooks.listen(self, self._before_any_step, self._after_any_step)
-        return accumulator
+        if self._step_hooks is None:
+            self._step_hooks = StepHooks.for_life_of(self)
+        return self.accumulators.for_model(parts, options, self.peers, self.progress.global_step)
 
     def place_block(self, accumulator: Accumulator, options: Options) -> tuple[Pass, Turn]:
         """Find the batch that a block is about, and give the block a window."""
@@ -225,14 +227,14 @@ class Run:
 
     # Steps that the loop makes itself
 
-    def _before_any_step(self, optimizer: Optimizer, keywords: dict[str, Any]) -> None:
+    def before_any_step(self, optimizer: Optimizer, keywords: dict[str, Any]) -> None:
         if not self.optimizers.is_stepping:
             keys = set(params_by_id([optimizer]))
             for each in list(self.accumulators.values()):  # the step may be another thread's
                 if each.model.has_any(keys):
                     self.guards.before_raw_step(self, each, optimizer, keywords)
 
-    def _after_any_step(self, optimizer: Optimizer, keywords: dict[str, Any]) -> None:
+    def after_any_step(self, optimizer: Optimizer) -> None:
         if self.optimizers.is_stepping:
             self.optimizers.note_reported()
             return

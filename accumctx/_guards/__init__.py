@@ -82,7 +82,8 @@ class Guards(Observer):
             self._weights.note_window_finished()
         guards = self._models[accumulator.serial]
         guards.gradients.release()
-        guards.unstepped.note_window_left(accumulator)
+        if guards.scale.loops_scaler is None:  # whose skips would look like missed steps
+            guards.unstepped.note_window_left(accumulator)
         shows_its_optimizers = accumulator.stepped_by_us or accumulator.steps.hook_has_fired
         if accumulator.model.adopted and not shows_its_optimizers:
             self._check_averaged(accumulator, accumulator.model.adopted)
@@ -244,7 +245,7 @@ class Guards(Observer):
         if accumulator.is_gathering():
             check_mid_window_step(run, accumulator, optimizer, guards.gradients)
         elif accumulator.closed_on_current_batch():
-            if accumulator.thorough:
+            if accumulator.thorough and accumulator.is_in_running_pass():
                 guards.scale.check_raw_step(accumulator, optimizer, keywords)
             if accumulator.model.adopted:
                 self._check_averaged(accumulator, params_by_id([optimizer]))

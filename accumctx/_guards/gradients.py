@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 
 from .._core.accumulator import Accumulator
 from .._core.model import Model
 from .._core.window import OPEN, READY, UNUSABLE
 from .._errors import AccumulationError
-from .._torch import Stamp, has_values, outdated, stamp
+from .._torch import Stamp, has_values, local, outdated, stamp
 from .zeroing import ZeroWatch
 
 RAW_STEP = (
@@ -42,10 +43,11 @@ class GradientWatch:
         self._first: list[Stamp] = []  # all of them, as the first to make any left them
         self._has_first = False
         self._zeroing = ZeroWatch()
+        self._suspect: tuple[Tensor, Tensor] | None = None  # a parameter, and its values
 
     def start_window(self, *, thorough: bool) -> None:
         self.release()
-        self._has_first = False
+        self._has_first, self._suspect = False, None
         if self._zeroing.is_active:
             self._zeroing.start_window(thorough=thorough)
 
@@ -72,6 +74,16 @@ class GradientWatch:
     def has_seen_changes(self) -> bool:
         return bool(outdated(self._latest))
 
+    def with_windows_gradient(self, params: list[Tensor]) -> list[Tensor]:
+        """Those whose gradient the window's backwards have made, as far as is known."""
+        made = {id(entry[0]) for entry in (*self._first, *self._latest) if entry[1] is not None}
+        with_grads = [param for param in params if param.grad is not None]
+        return [param for param in with_grads if id(param) in made or not self._has_first]
+
+    def suspect_of_moving(self, param: Tensor) -> None:
+        """A step may be about to move it. The next backward will look."""
+        self._suspect = self._suspect or (param, local(param.detach()).clone())
+
     def fail(self, accumulator: Accumulator, message: str) -> NoReturn:
         accumulator.spoil_window()
         self.release()
@@ -83,6 +95,10 @@ class GradientWatch:
         if window.phase is OPEN:
             if not accumulator.stepped_by_us:
                 self._check_not_stepped(accumulator)
+            if self._suspect is not None:
+                (param, values), self._suspect = self._suspect, None
+                if not torch.allclose(local(param.detach()), values, 0, 0, equal_nan=True):
+                    self.fail(accumulator, RAW_STEP)
             changed = outdated(self._latest)
             if closing and self._first is not self._latest:
                 changed += self._replaced_since_first()

@@ -39,8 +39,9 @@ def check_mid_window_step(
     """The loop is about to step an optimizer while this model's window is open."""
     model, is_known = accumulator.model, optimizer in run.optimizers.known
     held = [param for param in params_of([optimizer]) if id(param) in model.held]
-    would_move = any(param.grad is not None for param in held) or (held and is_known)
-    if not (accumulator.window.weight and would_move) or is_dummy_step(optimizer):
+    # A probe inside the model may be trained on each batch by a backward of its own.
+    at_risk = held if is_known else watch.with_windows_gradient(held)
+    if not (accumulator.window.weight and at_risk) or is_dummy_step(optimizer):
         return
     # The open window is history once its loop has been left and its gradients replaced, as when
     # a plain loop goes on with the model, or once another loader has made the gradients.
@@ -49,7 +50,11 @@ def check_mid_window_step(
         return
     if any(foreign_owners(grad, run.accumulators.values()) for grad in model.grads()):
         return
-    if has_left and not is_known:  # a last step after the loop, to use what is left over
+    if not is_known and not type(optimizer).step.__module__.startswith("torch.optim."):
+        # It may hold a gated optimizer, or ask `sync_gradients` itself, so the weights must tell.
+        if accumulator.thorough or at_risk[-1].is_cpu:
+            watch.suspect_of_moving(at_risk[-1])
+    elif has_left and not is_known:  # a last step after the loop, to use what is left over
         warn(RAW_STEP)
     else:
         raise AccumulationError(RAW_STEP)

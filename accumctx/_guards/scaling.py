@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from typing import Any
 
 import torch
@@ -27,17 +28,17 @@ class ScaleWatch:
     """
 
     def __init__(self) -> None:
-        self._loops_scaler: GradScaler | None = None  # one that `accumulate` was not given
+        self.loops_scaler: GradScaler | None = None  # one that `accumulate` was not given
         self._has_looked = False
         self._sizes: list[tuple[Tensor, Tensor]] = []  # sampled parameters, and their gradients'
 
     def look_at_first_loss(self, loss: Tensor) -> None:
         if not self._has_looked:
-            self._has_looked, self._loops_scaler = True, scaler_behind(loss)
+            self._has_looked, self.loops_scaler = True, scaler_behind(loss)
 
     def note_closed(self, accumulator: Accumulator) -> None:
         has_scaler = accumulator.window.scaler is not None
-        at_risk = not accumulator.stepped_by_us if has_scaler else self._loops_scaler is not None
+        at_risk = not accumulator.stepped_by_us if has_scaler else self.loops_scaler is not None
         sample = accumulator.ownership.sample if at_risk else []
         self._sizes = [(param, _size(param.grad)) for param in sample]
 
@@ -46,7 +47,7 @@ class ScaleWatch:
     ) -> None:
         # scaler.step() gives a fused optimizer the scale, as an attribute or as an argument.
         if self._sizes and not keywords and getattr(optimizer, "grad_scale", None) is None:
-            scaler = accumulator.window.scaler or self._loops_scaler
+            scaler = accumulator.window.scaler or self.loops_scaler
             if scale := self._scale_left(scaler, optimizer):
                 accumulator.spoil_window()
                 raise AccumulationError(
@@ -56,7 +57,7 @@ class ScaleWatch:
 
     def check_own_step(self, accumulator: Accumulator, optimizer: Optimizer) -> None:
         if accumulator.window.scaler is None and self._sizes:
-            if scale := self._scale_left(self._loops_scaler, optimizer):
+            if scale := self._scale_left(self.loops_scaler, optimizer):
                 accumulator.spoil_window()
                 raise AccumulationError(
                     f"{_STILL_SCALED.format(scale=scale)}, and accumulate() was not given it. Pass "
@@ -65,13 +66,17 @@ class ScaleWatch:
 
     def _scale_left(self, scaler: GradScaler | None, optimizer: Optimizer) -> float | None:
         """The scale, if the optimizer's gradients have not shrunk by it since the window closed."""
+        held = params_by_id([optimizer])
+        sizes = [entry for entry in self._sizes if id(entry[0]) in held]
+        self._sizes = [entry for entry in self._sizes if id(entry[0]) not in held]  # judged once
         if scaler is None or overflow_flags(scaler, optimizer):
             return None
-        held, scale = params_by_id([optimizer]), scaler.get_scale()
-        for param, size in self._sizes:
-            if id(param) in held and param.grad is not None:
-                if _size(param.grad) * scale > size * _ROUNDING:
-                    return scale
+        scale = scaler.get_scale()
+        # What the scaler has unscaled may be a wrapper, which as in LARC enlarges gradients again.
+        slack = max(_ROUNDING, math.sqrt(scale)) if overflow_flags(scaler) else _ROUNDING
+        for param, size in sizes:
+            if param.grad is not None and _size(param.grad) * scale > size * slack:
+                return scale
         return None
 
 

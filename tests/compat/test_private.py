@@ -77,8 +77,10 @@ def test_backward_leaves_out_only_what_torchs_own_does_for_logs_and_context_vari
 def test_a_seed_is_reused_until_something_shares_its_memory():
     seeds, loss = _torch.Seeds(), torch.zeros(())
     first = seeds.like(loss, 0.5)
+    seeds.keep_if_unshared()
     assert seeds.like(loss, 0.5) is first
     alias = first.detach()
+    seeds.keep_if_unshared()
     assert seeds.like(loss, 0.5).data_ptr() != alias.data_ptr()
 
 

@@ -16,6 +16,7 @@ from tests.support.oracle import (
     joined,
     make_batches,
     make_model,
+    sample_loss,
     sgd,
     token_loss,
     train,
@@ -197,3 +198,22 @@ def test_a_graphed_backward_with_gradients_made_beforehand(made_in_block, by_han
             elif micro.sync_gradients:
                 optimizer.step(), optimizer.zero_grad(set_to_none=False)
     assert_same(model, big_batch(WINDOWS, token_loss))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_seed_that_became_a_gradient_and_was_clipped_is_not_used_again(scaled):
+    def loss_fn(both, batch):
+        return sample_loss(both[0], batch) + both[1][0].sum()
+
+    both = nn.ModuleList([make_model(), nn.ParameterList([torch.zeros((), dtype=torch.float64)])])
+    wanted = big_batch(chunked(BATCHES, 1), loss_fn, both, clip=0.1)
+    loader, optimizer, scaler = (
+        wrap(BATCHES),
+        sgd(both),
+        torch.amp.GradScaler("cpu", enabled=scaled),
+    )
+    for batch in loader:
+        with accumulate(both, loader, scaler=scaler) as micro:
+            micro.backward(loss_fn(both, batch))
+            micro.step(optimizer, max_grad_norm=0.1)
+    assert_same(both, wanted)

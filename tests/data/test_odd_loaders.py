@@ -11,7 +11,14 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from accumctx import AccumulationError, AccumulationWarning, WindowSampler, accumulate, wrap
+from accumctx import (
+    AccumulationError,
+    AccumulationLoader,
+    AccumulationWarning,
+    WindowSampler,
+    accumulate,
+    wrap,
+)
 from tests.support.loaders import StatefulStream
 from tests.support.oracle import (
     assert_same,
@@ -376,3 +383,13 @@ def test_a_window_sampler_goes_on_after_a_batch_that_fails_to_load(bad):
             train_on(model, loader, next(batches), optimizer)
     windows = [[first_sample([data[n]]) for n in ids] for ids in ([1 - bad, 2], [3, 4, 5])]
     assert_same(model, big_batch(windows))
+
+
+def test_a_subclass_keeps_its_own_attributes():
+    class Own(AccumulationLoader):
+        def __init__(self, loader):
+            super().__init__(loader, 2)
+            self.generator, self.drop_last = "mine", True
+
+    loader = Own(DataLoader(range(3), 2))
+    assert (loader.generator, loader.loader.generator, len(list(loader))) == ("mine", None, 2)

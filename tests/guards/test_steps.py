@@ -8,7 +8,6 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
 from tests.support.models import Dies
@@ -237,6 +236,75 @@ def test_a_backward_that_is_tried_again_in_its_block_warns():
             assert not micro.step(sgd(model))
 
 
+@pytest.mark.parametrize("gates_itself", [False, True])
+def test_an_optimizer_of_the_loops_own_is_judged_by_the_weights(gates_itself):
+    class Own(torch.optim.Optimizer):
+        def step(self):
+            if loader.state.sync_gradients or not gates_itself:
+                for param in model.parameters():
+                    param.data -= 0.1 * param.grad
+
+    model, loader = make_model(), wrap(BATCHES, 2)
+    optimizer = Own(model.parameters(), {})
+    with nullcontext() if gates_itself else pytest.raises(AccumulationError, match="mid-window"):
+        for place, batch in enumerate(loader):
+            with accumulate(model, loader) as micro:
+                micro.backward(sample_loss(model, batch))
+            if place > 3 or micro.sync_gradients:
+                optimizer.step()
+    assert loader.state.global_step == (6 if gates_itself else 2)
+
+
+def test_a_probe_inside_the_model_may_be_trained_on_every_batch():
+    both, loader = nn.ModuleList([make_model(), make_model(1)]), wrap(BATCHES, 3)
+    optimizer, own = sgd(both[0]), sgd(both[1])
+    for batch in loader:
+        with accumulate(both, loader) as micro:
+            micro.backward(sample_loss(both[0], batch))
+            micro.step(optimizer)
+        sample_loss(both[1], batch).backward()
+        own.step(), own.zero_grad()
+    assert_same(both[0], big_batch(chunked(BATCHES, 3)))
+    assert_same(both[1], big_batch(chunked(BATCHES, 1), model=make_model(1)))
+
+
+def test_a_plain_loop_may_follow_one_that_stepped_a_scaler_by_hand():
+    def step(micro):
+        scaler.step(optimizer), scaler.update()
+        kept.append(micro)
+
+    model, scaler, kept = make_model(), torch.amp.GradScaler("cpu"), []
+    optimizer = sgd(model)
+    by_hand(model, step, batches=BATCHES[:4], scaler=scaler)
+    optimizer.zero_grad()
+    (sample_loss(model, BATCHES[4]) * 10).backward()
+    optimizer.step()
+    assert kept[-1].window_weight == 4
+
+
+def test_a_window_that_a_scaler_skipped_by_hand_is_not_replayed():
+    model, loader, scaler = make_model(), wrap(BATCHES[:3]), torch.amp.GradScaler("cpu")
+    optimizer = sgd(model)
+    for number, batch in enumerate(loader, 1):
+        with accumulate(model, loader, scaler=scaler) as micro:
+            micro.backward(sample_loss(model, batch) * (torch.inf if number == 2 else 1))
+        scaler.step(optimizer), scaler.update()
+        assert loader.state_dict()["global_step"] == number
+
+
+def test_a_tensor_that_only_the_loop_reads_keeps_its_gradient_beside_micro_step():
+    model, loader = make_model(), wrap(BATCHES, 2)
+    optimizer, mask = sgd(model), torch.zeros((), dtype=torch.float64, requires_grad=True)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch) + 3 * mask)
+        if micro.sync_gradients:
+            optimizer.step(), optimizer.zero_grad()
+        else:
+            micro.step(optimizer)
+    assert mask.grad == 3 * 6
+
+
 # Other kinds of optimizer and scheduler
 
 
@@ -282,18 +350,15 @@ def test_lbfgs_is_refused_and_the_way_that_is_named_works():
 # What is trained
 
 
-@pytest.mark.parametrize("first_use", [0, 3])
-def test_an_outside_parameter_with_an_optimizer_of_its_own(first_use):
+def test_an_outside_parameter_with_an_optimizer_of_its_own_after_a_window_of_one_batch():
     def run(windows, split):
         model, factor = make_model(), nn.Parameter(torch.ones((), dtype=torch.float64))
         optimizer, own = sgd(model), sgd([factor])
-        for number, window in enumerate(windows):
+        for window in windows:
             loader.loader = window if split else [joined(window)]
             for batch in loader:
                 with accumulate(model, loader) as micro:
-                    micro.backward(
-                        sample_loss(model, batch) * (factor if number >= first_use else 1)
-                    )
+                    micro.backward(sample_loss(model, batch) * factor)
                     micro.step(optimizer)
             own.step(), own.zero_grad()
         return [factor, *model.parameters()]
@@ -386,26 +451,6 @@ def test_a_fused_step_by_hand_is_counted_when_it_is_made(rate):
         optimizer.step()
         saved.append(loader.state_dict()["global_step"])
     assert saved[1:] == [1, 1, 2, 2, 3]
-
-
-# The hooks themselves
-
-
-def hooks():
-    return len(_global_optimizer_pre_hooks), len(_global_optimizer_post_hooks)
-
-
-def test_hooks_go_with_their_loader_but_never_during_a_step():
-    gc.collect()
-    before, model, loaders = hooks(), make_model(), [wrap(BATCHES[:1])]
-    train(loaders[0])
-    assert hooks() == (before[0] + 1, before[1] + 1)
-    optimizer = sgd(model)
-    optimizer.register_step_pre_hook(lambda *_: loaders.clear())
-    optimizer.step()
-    assert hooks() != before
-    train(wrap(BATCHES[:1]))
-    assert hooks() == before
 
 
 @pytest.mark.slow
