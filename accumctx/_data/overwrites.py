@@ -33,6 +33,12 @@ class OverwriteCheck:
 
     def __init__(self) -> None:
         self._may_reuse_memory = True
+        self._longest_window = 0
+
+    def expect_window(self, batches: int) -> None:
+        """A ring of buffers that was long enough so far may be too short for a longer window."""
+        if batches > self._longest_window:
+            self._longest_window, self._may_reuse_memory = batches, True
 
     def remember(self, current: Any) -> Remembered | None:
         """None for a batch that cannot be looked into, which is no reason to stop a loop."""

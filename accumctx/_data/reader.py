@@ -93,6 +93,7 @@ class Reader:
             count = min(count, self.length - self.taken)
         if count <= 0:
             return []
+        self._window_overwrites.expect_window(1 + count)
         held = [current, *(batch for batch in self._ahead if batch is not END)]
         before = [self._window_overwrites.remember(batch) for batch in held]
         while len(held) <= count and not (self._ahead and self._ahead[-1] is END):
