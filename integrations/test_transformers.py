@@ -54,6 +54,22 @@ def test_the_models_own_loss_weighted_by_its_targets():
     assert distance(found, plainly_trained(model, loader(8), own_loss)) < 1e-6  # a float32 loss
 
 
+@pytest.mark.parametrize(("batch_size", "steps"), [(1, 8), (4, 2)])
+@pytest.mark.parametrize("in_float64", [False, True])
+def test_num_items_in_batch_from_the_windows_totals(in_float64, batch_size, steps, monkeypatch):
+    if in_float64:  # the model's loss calls logits.float(), which would hide a small error
+        monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
+    model = gpt2()
+    wanted, optimizer = plainly_trained(model, loader(8), exact_loss), sgd(model)
+    train = wrap(loader(batch_size), steps, totals=lambda batch: {"targets": targets(batch)})
+    for batch in train:
+        with accumulate(model, train) as micro:
+            loss = model(**batch, num_items_in_batch=micro.totals["targets"]).loss
+            micro.backward(loss, reduction="sum")
+            micro.step(optimizer)
+    assert distance(model, wanted) < (1e-10 if in_float64 else 1e-6)
+
+
 def test_padded_labels_without_a_weight_are_warned_of():
     with pytest.warns(AccumulationWarning, match="weight="):
         trained(gpt2(), wrap(loader(4), 2), own_loss)

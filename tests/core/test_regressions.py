@@ -67,7 +67,7 @@ def test_logged_losses_are_not_divided_with_two_losses_two_optimizers_and_autoca
             hidden = model[0](batch[0])
             return hidden.square().mean(), sample_loss(model[1], [hidden.detach(), batch[1]])
 
-    batches = make_batches(4)
+    batches = list(make_loader(7, 2))  # the last is short, so a mean of means would be wrong
     wanted, *optimizers = build()
     big = losses(wanted, joined(batches))
     sum(big).backward()
@@ -75,18 +75,17 @@ def test_logged_losses_are_not_divided_with_two_losses_two_optimizers_and_autoca
         optimizer.step()
 
     model, first, second = build()
-    loader, logged = wrap(batches, 4), []
+    loader = wrap(batches, 4)
     for batch in loader:
         with accumulate(model, loader) as micro:
             pair = losses(model, batch)
-            micro.backward(pair[0])
-            micro.backward(pair[1])
+            micro.backward(pair[0], metrics={"first": pair[0]})
+            micro.backward(pair[1], metrics={"second": pair[1]})
             micro.step(first)
             micro.step(second)
-        logged.append([loss.item() for loss in pair])
 
-    means = torch.tensor(logged, dtype=torch.float64).mean(0)
-    assert means.tolist() == pytest.approx([loss.item() for loss in big], rel=1e-10)
+    logged = {name: mean.item() for name, mean in micro.window_metrics.items()}
+    assert logged == pytest.approx({"first": big[0].item(), "second": big[1].item()}, rel=1e-10)
     assert micro.window_loss.item() == pytest.approx(sum(big).item(), rel=1e-10)
     assert loader.state.global_step == 1
     assert_same(model, wanted)

@@ -33,6 +33,7 @@ from tests.support.oracle import (
     train,
     train_on,
 )
+from tests.support.two_terms import count, share_of_loss, two_means, whole_loss
 
 DATA = make_data(15)
 BATCHES = list(make_loader(15, 2))  # the last is short, so equal weights would be wrong
@@ -55,9 +56,9 @@ def start(batches=BATCHES, steps=4, model=None, **options):
     return model, sgd(model), wrap(batches, steps, **options)
 
 
-def run(batches, backward, model=None):
+def run(batches, backward, model=None, **options):
     """The ordinary loop round `backward(micro, model, batch)`."""
-    model, optimizer, loader = start(batches, model=model)
+    model, optimizer, loader = start(batches, model=model, **options)
     for batch in loader:
         with accumulate(model, loader) as micro:
             backward(micro, model, batch)
@@ -82,6 +83,68 @@ def batches_with_a_table(advice):
         micro.backward(sample_loss(model, batch), len(batch[0]) if advice else None)
 
     return run([(*batch, torch.zeros(9)) for batch in BATCHES], backward), big_batch(WINDOWS)
+
+
+@told("share one weight", "For terms with different denominators, use wrap(totals=)")
+def two_terms_with_a_weight_each(advice):
+    def backward(micro, model, batch):
+        if advice:
+            micro.backward(share_of_loss(model, batch, micro.totals), reduction="sum")
+        else:
+            over_tokens, over_samples = two_means(model, batch)
+            micro.backward(over_tokens, batch[2].sum(), retain_graph=True)
+            micro.backward(over_samples, len(batch[0]))
+
+    return run(BATCHES, backward, totals=count if advice else None), big_batch(WINDOWS, whole_loss)
+
+
+@told("share one weight", "for parts of a batch, micro.backward_in_chunks()")
+def halves_of_a_batch_with_a_weight_each(advice):
+    def backward(micro, model, batch):
+        def loss_fn(half):
+            return token_loss(model, half), half[2].sum()
+
+        if advice:
+            micro.backward_in_chunks(loss_fn, batch, 1)
+        else:
+            micro.backward(*loss_fn([field[:1] for field in batch]))
+            micro.backward(*loss_fn([field[1:] for field in batch]))
+
+    return run(BATCHES, backward), big_batch(WINDOWS, token_loss)
+
+
+@told("share one weight", "pass the same weight=", "leave it out of the later calls")
+def two_losses_over_the_same_tokens(advice):
+    def backward(micro, model, batch):
+        tokens = batch[2].sum()
+        later = len(batch[0]) if advice is None else tokens if "same" in advice else None
+        micro.backward(token_loss(model, batch) / 4, tokens)
+        micro.backward(token_loss(model, batch) * 3 / 4, later)
+
+    return run(BATCHES, backward), big_batch(WINDOWS, token_loss)
+
+
+@told("This loader has totals=", 'reduction="sum"', 'reduction="mean"')
+def totals_with_no_reduction(advice):
+    def backward(micro, model, batch):
+        if advice == 'reduction="mean"':
+            micro.backward(sample_loss(model, batch), reduction="mean")
+        else:
+            micro.backward(share_of_loss(model, batch, micro.totals), reduction=advice and "sum")
+
+    wanted = big_batch(WINDOWS, sample_loss if advice == 'reduction="mean"' else whole_loss)
+    return run(BATCHES, backward, totals=count), wanted
+
+
+@told("had counted was left out", "filter samples before wrap() sees them")
+def leaving_out_a_counted_batch(advice):
+    def backward(micro, model, batch):
+        weight = 0 if batch is BATCHES[1] else None
+        micro.backward(share_of_loss(model, batch, micro.totals), weight, reduction="sum")
+
+    kept = BATCHES[:1] + BATCHES[2:]
+    found = run(kept if advice else BATCHES, backward, totals=count)
+    return found, big_batch(chunked(kept, 4), whole_loss)
 
 
 def language_model(advice, *, padded):
@@ -514,6 +577,15 @@ def test_following_checks_advice_on_sums_gives_the_big_batch():
     assert 'reduction="sum"' in str(check(make_model(), summed, DATA, 2))
     found = run(BATCHES, lambda micro, *both: micro.backward(summed(*both), reduction="sum"))
     assert_same(found, big_batch(WINDOWS, summed))
+
+
+def test_following_checks_advice_on_two_denominators_gives_the_big_batch():
+    def backward(micro, model, batch):
+        micro.backward(share_of_loss(model, batch, micro.totals), reduction="sum")
+
+    report = " ".join(str(check(make_model(), whole_loss, DATA, 2)).split())
+    assert "divide each term's sum by a total from wrap(totals=)" in report
+    assert_same(run(BATCHES, backward, totals=count), big_batch(WINDOWS, whole_loss))
 
 
 def test_following_checks_advice_on_a_mean_over_nothing_gives_the_big_batch():
