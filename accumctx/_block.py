@@ -80,7 +80,7 @@ def accumulate(
         raise AccumulationError(
             f"accumulate() needs a wrapped loader to know where windows end, got "
             f"{type(loader).__name__}. Write `loader = wrap(loader, steps)`, iterate over that, "
-            "and pass it here (not a progress bar round it)."
+            "and pass it here (not a progress bar around it)."
         )
     if scaler is None and sync_every_batch is None and sum_dtype is None:
         return MicroBatch(model, loader, _DEFAULT_OPTIONS)

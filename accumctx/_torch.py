@@ -22,6 +22,7 @@ BatchNorm: Any = nn.BatchNorm1d.__base__
 RunningNorm: Any = BatchNorm.__base__  # with InstanceNorm: the layers that may keep statistics
 
 _engine = getattr(torch.autograd.Variable, "_execution_engine", None)
+_storage_users: Any = getattr(torch._C, "_storage_Use_Count", None)  # not in all older builds
 _autograd_log = logging.getLogger("torch.autograd.graph")
 
 # A parameter, its gradient, the tensor that counts writes to that gradient, and the count.
@@ -81,18 +82,20 @@ class Seeds:
         self._is_reusable = False
 
     def like(self, loss: Tensor, value: float) -> Tensor:
+        if _storage_users is None:
+            return torch.full_like(loss, value)
         key = value, loss.dtype, loss.get_device()
         if key != self._key or not self._is_reusable:
             self._key, self._seed = key, torch.full_like(loss, value)
             self._storage: int = local(self._seed).untyped_storage()._cdata
-            self._own_uses: int = torch._C._storage_Use_Count(self._storage)
+            self._own_uses: int = _storage_users(self._storage)
         self._is_reusable = False  # until its backward has ended
         return self._seed
 
     def keep_if_unshared(self) -> None:
         """After the backward. The seed itself may now be the `.grad` of a scalar that was simply
         added to the loss, or a hook may have changed it in place."""
-        if self._key is not None and torch._C._storage_Use_Count(self._storage) == self._own_uses:
+        if self._key is not None and _storage_users(self._storage) == self._own_uses:
             self._is_reusable = not self._seed._version
         else:
             self._key = None

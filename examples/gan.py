@@ -1,6 +1,6 @@
 """python examples/gan.py [--updates 1500]
 
-A GAN that learns a cloud of points round (2, -1). Each model has a block of its own, `inputs=`
+A GAN that learns a cloud of points around (2, -1). Each model has a block of its own, `inputs=`
 keeps the generator's loss out of the discriminator, and both step after both backwards.
 """
 

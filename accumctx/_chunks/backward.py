@@ -42,13 +42,13 @@ class ChunkedBackward:
         self._loss_fn, self._cutter, self._reduction = loss_fn, cutter, reduction
         self._replicas = accumulator.model.replicas
         self._rows_running = 0  # of the chunk that is being worked on
-        self._has_added = False
+        self.has_added = False
 
     def with_fixed_caps(self, chunk_size: int | None, may_reduce: bool) -> None:
         try:
             self._add_chunks(chunk_size, may_reduce, finishing=True)
         except BaseException:
-            if self._has_added:  # part of a batch is no more use than part of a backward
+            if self.has_added:  # part of a batch is no more use than part of a backward
                 self._accumulator.window.note_backward_died(self._turn)
             raise
 
@@ -83,7 +83,7 @@ class ChunkedBackward:
             weight, metrics = 0.0, weighed(metrics, 0.0)
         term = Term(loss, weight, self._reduction, given is not None, closing, to_come, may_reduce)
         self._add(replace(term, metrics=metrics, is_padding=is_repeat))
-        self._has_added = True
+        self.has_added = True
         if statistics is not None and not weight:
             statistics.restore()
 
@@ -96,7 +96,7 @@ class ChunkedBackward:
         try:
             self._halve_until_it_fits(finishing=replicas.ranks is None)
         except BaseException as error:
-            if self._has_added or replicas.ranks is not None:
+            if self.has_added or replicas.ranks is not None:
                 accumulator.window.note_backward_died(turn)
             if isinstance(error, Exception):
                 replicas.give_up(turn.slot.steps, turn.slot.place, accumulator.serial)
@@ -119,7 +119,7 @@ class ChunkedBackward:
             # Outside the handler, whose traceback holds the failed chunk's tensors.
             history.note_too_large(self._rows_running)
             accumulator.rewind_window()
-            self._has_added = False
+            self.has_added = False
             self._run.guards.window_rewound(accumulator)
             _free_failed_graph(effects.devices)
             snapshot.restore()

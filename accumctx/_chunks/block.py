@@ -74,6 +74,9 @@ class ChunkedBlock:
                 call.with_largest_that_fits(self._switches)
             else:
                 call.with_fixed_caps(size, may_reduce)
+        except BaseException:
+            self._has_own_backward = call.has_added  # else it may be tried again
+            raise
         finally:
             self.chunk_size = max(map(len, call.plan), default=None)
 

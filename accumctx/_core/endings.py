@@ -7,7 +7,7 @@ from .accumulator import Accumulator
 from .passes import Pass
 from .progress import Turn
 from .run import Run
-from .window import SPOILED
+from .window import DROPPED, SPOILED
 
 
 def leave_closing_batch(run: Run, pass_: Pass, turn: Turn) -> None:
@@ -30,6 +30,8 @@ def leave_closing_batch(run: Run, pass_: Pass, turn: Turn) -> None:
 
 def leave_without_backward(run: Run, accumulator: Accumulator, turn: Turn) -> None:
     """A closing block has ended with no backward. An empty window counts all the same."""
+    if turn.counts is not None and accumulator.window.phase is DROPPED:
+        return  # its step has raised already
     on_ranks = accumulator.model.replicas.ranks is not None
     gathering = _report_missed(run, turn) if on_ranks else accumulator.is_gathering()
     _refuse_if_counted(run, turn)

@@ -117,8 +117,6 @@ class Run:
         if previous is not None and abandoned:
             self.finish_turn(previous.turn)
             previous.overtake()
-            if previous.turn is not None and previous.turn.counts is not None:
-                self.accumulators.drop_counted_windows()
         self.training, self.loader_replaced = pass_, False
         pass_.begin_training()
         if self._step_hooks is not None:
@@ -127,7 +125,10 @@ class Run:
             position = pass_.window_start.position
             first_place = position.index if position else 0
             self._read_ahead.training_began(pass_.turn.slot.place - first_place)
-        if abandoned and not pass_.start.micro_step:
+        if abandoned and pass_.turn is not None and pass_.turn.counts is not None:
+            pass_.move_window_start(pass_.window_start._replace(carried=()))
+            self.accumulators.drop_counted_windows()
+        elif abandoned and not pass_.start.micro_step:
             kept = self.accumulators.keep_open_windows(
                 "The last pass was left in mid-window,",
                 "To avoid this, `break` only when micro.sync_gradients is true.",

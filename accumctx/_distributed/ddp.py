@@ -28,9 +28,9 @@ class DDPAdapter(Adapter):
         # DDP turns a tensor-parallel model's parameters into local parts that carry this mark.
         if any(hasattr(param, "_st_info") for param in self.params):
             raise AccumulationError(
-                "DDP round a tensor-parallel model swaps its parameters in every forward, so their "
-                "gradients can be neither followed nor clipped. Leave DDP out, and let accumctx "
-                'average them: wrap(loader, group=mesh["dp"].get_group()).'
+                "DDP around a tensor-parallel model swaps its parameters in every forward, so "
+                "their gradients can be neither followed nor clipped. Leave DDP out, and let "
+                'accumctx average them: wrap(loader, group=mesh["dp"].get_group()).'
             )
         self._deferral = Deferral(ddp, self.params)
         self.has_static_graph = ddp.static_graph

@@ -3,6 +3,7 @@
 import contextvars
 import warnings
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -74,6 +75,7 @@ def test_backward_leaves_out_only_what_torchs_own_does_for_logs_and_context_vari
     assert leaf.grad == 14
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it may not count a storage's users")
 def test_a_seed_is_reused_until_something_shares_its_memory():
     seeds, loss = _torch.Seeds(), torch.zeros(())
     first = seeds.like(loss, 0.5)

@@ -585,3 +585,14 @@ def test_a_save_in_the_pass_after_a_break_does_not_bring_the_discarded_window_ba
     for batch in loader:
         train_on(model, loader, batch, optimizer)
     assert_same(model, big_batch(WINDOWS[:1] + WINDOWS, whole_loss))
+
+
+def test_going_on_after_the_warning_was_raised_as_an_error():
+    model, optimizer, loader = start()
+    break_after(4, model, loader, optimizer)
+    for place, batch in enumerate(loader):
+        if place == 0:
+            with pytest.raises(AccumulationWarning, match="is discarded"):
+                train_on(model, loader, batch, optimizer)
+        train_on(model, loader, batch, optimizer)
+    assert_same(model, big_batch(WINDOWS[:1] + WINDOWS, whole_loss))

@@ -57,7 +57,7 @@ def start(batches=BATCHES, steps=4, model=None, **options):
 
 
 def run(batches, backward, model=None, **options):
-    """The ordinary loop round `backward(micro, model, batch)`."""
+    """The ordinary loop around `backward(micro, model, batch)`."""
     model, optimizer, loader = start(batches, model=model, **options)
     for batch in loader:
         with accumulate(model, loader) as micro:
