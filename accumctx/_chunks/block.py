@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from .._core.accumulator import Accumulator
 from .._core.metrics import weighed
@@ -41,7 +44,8 @@ class ChunkedBlock:
         self._run, self._accumulator, self._turn, self._switches = run, accumulator, turn, switches
         self._pass = pass_
         self._replicas = accumulator.model.replicas
-        self._forwards = 0
+        self._forwards = 0  # the loop's own calls that made a graph
+        self._depth = 0  # how many functions given to `forward` are running
         self._forwards_expected = accumulator.chunk_history.forwards_in_last_block
 
     def _cutter(self, batch: Any, caps: Caps) -> Cutter:
@@ -110,18 +114,28 @@ class ChunkedBlock:
         plan = cutter.plan(size)
         self.chunk_size = max(map(len, plan))
         guards.before_chunked_forward(accumulator, self._turn, len(plan))
-        self._replicas.defer_reduction(self._switches)  # ranks differ in their numbers of forwards
-        self._forwards += 1
-        accumulator.chunk_history.note_forwards(self._forwards)
+        # A call inside another's function is made again in the backward, and must go the same way.
+        counts = torch.is_grad_enabled() and not self._depth
+        if counts:
+            self._replicas.defer_reduction(self._switches)  # ranks differ in their forwards
+            self._forwards += 1
+            accumulator.chunk_history.note_forwards(self._forwards)
         return forward_in_chunks(
-            function,
+            functools.partial(self._call, function),
             cutter,
             plan,
             SideEffects(accumulator.model),
             guards.after_second_forward if accumulator.thorough else None,
             # A graph that was kept while a later call ran would double the peak.
-            keep_last_graph=self._forwards == self._forwards_expected,
+            keep_last_graph=counts and self._forwards == self._forwards_expected,
         )
+
+    def _call(self, function: Callable[[Any], Any], chunk: Any) -> Any:
+        self._depth += 1
+        try:
+            return function(chunk)
+        finally:
+            self._depth -= 1
 
     def _check_forward(self) -> None:
         if self._has_own_backward:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from .._errors import AccumulationError
+from .._torch import version
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")  # a function may move its work to these by itself
 
@@ -35,7 +36,8 @@ class Recomputation:
         }
         self._caches_casts = torch.is_autocast_cache_enabled()
         self._default_device = torch.get_default_device()
-        self._activations: dict[int, Tensor] = {}  # by the order in which they were saved
+        # By the order in which they were saved, each with the version that it had then.
+        self._activations: dict[int, tuple[Tensor, int]] = {}
         self._their_chunk: object = None
 
     def run(self, first: Callable[[], Any], again: Callable[[], Any]) -> Any:
@@ -45,7 +47,14 @@ class Recomputation:
         def unpack(number: int) -> Tensor:
             if chunk is not self._their_chunk or number not in self._activations:
                 self._run_again(chunk, again, saved_at_first)
-            return self._activations.pop(number)
+            tensor, saved_at = self._activations.pop(number)
+            if version(tensor) != saved_at:  # torch leaves this check out for hooked tensors
+                raise AccumulationError(
+                    f"The function changed a tensor of shape {tuple(tensor.shape)} in place that "
+                    "its backward needs, so the gradient would be wrong. Write h = h / n rather "
+                    "than h /= n, and likewise for other in-place operations."
+                )
+            return tensor
 
         # The hook is `next(numbers, tensor)`: no Python runs, so torch.compile has none to trace.
         with saved_tensors_hooks(functools.partial(next, numbers), unpack):
@@ -54,12 +63,13 @@ class Recomputation:
         return outputs
 
     def _run_again(self, chunk: object, again: Callable[[], Any], expected: int | None) -> None:
-        activations: dict[int, Tensor] = {}
+        activations: dict[int, tuple[Tensor, int]] = {}
         self._activations, self._their_chunk = {}, None
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def pack(tensor: Tensor) -> Tensor:
-            activations[len(activations)] = kept = tensor.detach()
+            kept = tensor.detach()
+            activations[len(activations)] = kept, version(kept)
             return kept
 
         with ExitStack() as conditions:

@@ -286,3 +286,38 @@ def test_a_function_may_take_a_gradient_of_its_own():
             micro.backward(outputs.std() + model[2].bias.sum())
             micro.step(optimizer)
     assert_same(model, big_batch([[batch] for batch in batches], loss_fn))
+
+
+def test_an_in_place_change_to_what_the_backward_needs_is_refused_as_torch_refuses_it():
+    model, x = make_model(), make_batches(1, 11)[0][0]
+
+    def normalized(rows):
+        hidden = model(rows)
+        hidden /= hidden.norm(dim=-1, keepdim=True)
+        return hidden
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        normalized(x).sum().backward()
+    with pytest.raises(AccumulationError, match="in place"), block(model) as micro:
+        micro.backward(micro.forward_in_chunks(normalized, x, 4).sum())
+
+
+def test_a_call_inside_the_function_of_another():
+    def loss_fn(model, forward, batch):
+        def in_pairs(rows):  # twice the rows, so that the inner call has several chunks too
+            return forward(model, rows.repeat(2, *[1] * (rows.dim() - 1)))[: len(rows)]
+
+        return forward(in_pairs, batch[0]).mean(0).square().sum()
+
+    assert_trains_as(whole, make_model, loss_fn)
+
+
+def test_a_forward_without_a_graph_can_come_before_backward_in_chunks():
+    model, twin, teacher = make_model(), make_model(), make_model()
+    x = make_batches(1, 11)[0][0]
+    (twin(x) - 2 * teacher(x).detach()).square().mean().backward()
+    with block(model) as micro:
+        with torch.no_grad():
+            targets = 2 * micro.forward_in_chunks(teacher, x, 4)
+        micro.backward_in_chunks(lambda c: (model(c[0]) - c[1]).square().mean(), (x, targets), 4)
+    assert_same(grads(model), grads(twin))
