@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import gc
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from .. import _randomness
+from .. import _randomness, _torch
 from .._arguments import as_chunk_result
 from .._buffers import SavedValues
 from .._core.accumulator import Accumulator
@@ -43,6 +45,8 @@ class ChunkedBackward:
         self._replicas = accumulator.model.replicas
         self._rows_running = 0  # of the chunk that is being worked on
         self.has_added = False
+        # Where an attempt can be taken back: the plain tensors that its loss reaches.
+        self._plain_leaves: weakref.WeakValueDictionary[int, Tensor] | None = None
 
     def with_fixed_caps(self, chunk_size: int | None, may_reduce: bool) -> None:
         try:
@@ -82,6 +86,9 @@ class ChunkedBackward:
         if is_repeat or self._turn.slot.filler:
             weight, metrics = 0.0, weighed(metrics, 0.0)
         term = Term(loss, weight, self._reduction, given is not None, closing, to_come, may_reduce)
+        if self._plain_leaves is not None and not self.has_added:
+            plain = (leaf for leaf in _torch.leaves_of(loss) if not isinstance(leaf, nn.Parameter))
+            self._plain_leaves.update({id(leaf): leaf for leaf in plain})
         self._add(replace(term, metrics=metrics, is_padding=is_repeat))
         self.has_added = True
         if statistics is not None and not weight:
@@ -109,6 +116,7 @@ class ChunkedBackward:
         accumulator, history = self._accumulator, self._accumulator.chunk_history
         effects = SideEffects(accumulator.model)
         snapshot, generators = Snapshot(effects), _randomness.get_state(beyond_torch=True)
+        self._plain_leaves = weakref.WeakValueDictionary()
         while True:
             try:
                 self._add_chunks(history.size_that_fits, True, finishing=finishing)
@@ -119,6 +127,8 @@ class ChunkedBackward:
             # Outside the handler, whose traceback holds the failed chunk's tensors.
             history.note_too_large(self._rows_running)
             accumulator.rewind_window()
+            for leaf in self._plain_leaves.values():  # the model may not know of them yet
+                leaf.grad = None
             self.has_added = False
             self._run.guards.window_rewound(accumulator)
             _free_failed_graph(effects.devices)

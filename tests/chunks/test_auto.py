@@ -200,3 +200,18 @@ def test_a_real_limit_on_memory():
         assert 1 < int(reached) < 64
         assert over_twice_as_many_fit == "False"
         assert float(error) < 1e-10
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_plain_tensor_outside_the_model_loses_the_failed_attempts_gradient(place):
+    model, (batch,) = make_model(), make_batches(1, 13)
+    scale = torch.tensor(1.3, dtype=torch.float64, requires_grad=True)
+
+    def loss_fn(chunk):
+        return (model(chunk[0]) * scale).square().mean()
+
+    (wanted,) = torch.autograd.grad(loss_fn(batch), scale)
+    Memory(model, 5, place)
+    with block(model) as micro:
+        micro.backward_in_chunks(loss_fn, batch, "auto")
+    assert_same([scale.grad], [wanted])
