@@ -13,6 +13,7 @@ USER_SCRIPT = """
 from collections.abc import Iterator
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 from typing_extensions import assert_type
 
 from accumctx import AccumulationLoader, CheckReport, MicroBatch, WindowSampler
@@ -32,7 +33,7 @@ optimizer, scheduler = train.gate(plain, torch.optim.lr_scheduler.StepLR(plain, 
 assert_type(scheduler, torch.optim.lr_scheduler.StepLR)
 for batch in train:
     assert_type(batch, dict[str, torch.Tensor])
-    with accumulate([model, model.bias], train, scaler=torch.amp.GradScaler("cpu")) as micro:
+    with accumulate([model, model.bias], train, scaler=GradScaler("cpu")) as micro:
         assert_type(micro, MicroBatch)
         micro.backward(model(batch["x"]).mean(), batch["x"].sum(), inputs=model.parameters())
         assert_type(micro.step([optimizer], scheduler), bool)

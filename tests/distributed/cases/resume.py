@@ -101,9 +101,10 @@ def case_token_windows_are_the_big_batch_and_resume_on_one_rank():
     alone = mine([dist.new_group([rank]) for rank in range(2)])
     for folder in saves[::4]:
         assert_same(run(token_loader(max_tokens=16), DDP(make_model()), folder), wanted)
-        loader = token_loader(rank=0, world_size=1)
-        model = DDP(make_model(), process_group=alone)
-        assert_same(run(loader, model, folder, group=alone), wanted)
+        if dist.get_rank() == 0:  # torch 2.6 loads only in a group that holds rank 0
+            loader = token_loader(rank=0, world_size=1)
+            model = DDP(make_model(), process_group=alone)
+            assert_same(run(loader, model, folder, group=alone), wanted)
 
 
 @over("DistributedSampler", "shuffle")
