@@ -158,6 +158,7 @@ whole = F.cross_entropy(language_model(inputs)[:, :-1].flatten(0, 1), labels[:, 
 for function in (evaluate, evaluate_sharded):
     for batch_size in (1, 5, 16):  # 16 samples on three ranks leave them uneven
         assert abs(function(language_model, documents, batch_size) - whole) < 1e-10
+dist.barrier()  # torch 2.6 can hang if a group ends while gloo is freeing a collective's tensor
 dist.destroy_process_group()
 """
 
