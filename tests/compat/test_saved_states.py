@@ -158,6 +158,7 @@ RELEASED = json.loads(lzma.decompress(FIXTURE.read_bytes()))
 
 @pytest.mark.filterwarnings("ignore:The last pass was left in mid-window")
 @pytest.mark.parametrize("name", RELEASED["runs"])
+@pytest.mark.slow
 def test_the_saved_state_is_the_released_one(name):
     run = Run(*name.split(", "))
     if type(run.loader.loader).__name__ == "StatefulDataLoader":

@@ -53,6 +53,7 @@ def test_passes_shorter_than_a_window_are_carried():
 @by_name(
     "steps", {"1": 1, "2": 2, "3": 3, "4": 4, "5": 5, "6": 6, "ramp": lambda step: 1 + step % 4}
 )
+@pytest.mark.slow
 def test_total_steps_is_the_updates_made(tail, steps):
     model = torch.nn.Linear(1, 1)
     for length in range(21):

@@ -83,6 +83,7 @@ def damaged(state):
 
 @pytest.mark.filterwarnings("ignore::accumctx.AccumulationWarning")
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_damaged_state_is_refused_or_trains_the_same_data(kind):
     states = train_on(build(kind))[1]
     between_passes = next(state for state in states if state["epoch"] == 1)

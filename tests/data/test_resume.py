@@ -33,17 +33,20 @@ def assert_resumes(job, keep=lambda moment: True, stride=1, resume=None):
     ("tail", "steps"),
     [*itertools.product(["step", "carry", "drop"], ["3", "ramp"]), ("carry", "9")],
 )
+@pytest.mark.slow
 def test_resume_from_any_moment(tail, steps):
     assert_resumes(Job("shuffled", tail, steps))
 
 
 @pytest.mark.parametrize("loader", KINDS)
+@pytest.mark.slow
 def test_every_kind_of_loader_resumes(loader):
     for tail in ["step"] if "planned" in loader else ["step", "carry"]:
         assert_resumes(Job(loader, tail), stride=9 if loader in SLOW else 3)
 
 
 @pytest.mark.parametrize("loader", KINDS)
+@pytest.mark.slow
 def test_with_the_rng_restored_a_resume_from_a_window_end_is_bit_exact(loader):
     job = Job(loader, dropout=0.3)
     assert_resumes(

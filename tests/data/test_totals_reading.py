@@ -364,6 +364,7 @@ def assert_resumes(kind, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_every_kind_of_loader_trains_exactly_and_resumes_from_every_micro_batch(kind):
     assert_resumes(kind)
 
@@ -377,6 +378,7 @@ def test_every_kind_of_loader_trains_exactly_and_resumes_from_every_micro_batch(
         ),
     ],
 )
+@pytest.mark.slow
 def test_tails_and_ramps_resume(kind, steps, tail):
     assert_resumes(kind, steps=steps, tail=tail)
 

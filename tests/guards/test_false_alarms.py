@@ -64,6 +64,7 @@ def assert_quiet(habit, where, *, window, steps=4, **options):
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("where", ["before", "between"])
 @by_name("harmless", HARMLESS)
+@pytest.mark.slow
 def test_harmless_habits_stay_quiet(harmless, where, style, window):
     assert_quiet(harmless, where, style=style, window=window)
 
@@ -72,6 +73,7 @@ def test_harmless_habits_stay_quiet(harmless, where, style, window):
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("set_to_none", [False, True])
 @pytest.mark.parametrize("where", ["before", "first", "after"])
+@pytest.mark.slow
 def test_zero_grad_between_windows_is_quiet(where, set_to_none, style, window):
     def zero(model, optimizer, batch):
         optimizer.zero_grad(set_to_none)
