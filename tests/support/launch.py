@@ -1,12 +1,18 @@
-"""Runs many cases in one launch of real processes, and reports each case by itself."""
+"""Runs many cases in one launch of real processes, and reports each case by itself.
 
+A case that hangs or crashes fails with every rank's stacks, and a new launch runs the rest.
+"""
+
+import faulthandler
 import functools
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 import warnings
 from datetime import timedelta
@@ -21,8 +27,8 @@ from accumctx import AccumulationWarning
 from tests.support import stand_in
 from tests.support.project import ROOT
 
-CASE_TIMEOUT = timedelta(seconds=30)
-LAUNCH_TIMEOUT = 240
+GROUP_TIMEOUT = timedelta(seconds=30)
+CASE_LIMIT = 90  # seconds; the slowest case takes a tenth of that on an idle machine
 
 
 def cases_of(module):
@@ -52,41 +58,53 @@ class Job(NamedTuple):
 
 
 @functools.cache
-def launch(jobs, ranks, device):
-    """Each rank's log, and an (outcome, details) for each job that the rank got through."""
+def launch(jobs, ranks, device, limit=CASE_LIMIT):
+    """For each job, an (outcome, details) from each rank."""
+    results = []
+    while len(results) < len(jobs):
+        finished, logs = run_until_stuck(jobs[len(results) :], ranks, device, limit)
+        results += finished
+        if len(results) < len(jobs):
+            results.append([("failed", f"never finished this case\n{log[-6000:]}") for log in logs])
+    return dict(zip(jobs, results, strict=True))
+
+
+def run_until_stuck(jobs, ranks, device, limit):
+    """The results of the jobs that every rank got through, and each rank's log."""
     with tempfile.TemporaryDirectory() as folder:
         folder, processes = Path(folder), []
         (folder / "jobs.json").write_text(json.dumps(jobs))
-        for rank in range(ranks):
-            command = [sys.executable, "-m", __name__, folder, str(rank), str(ranks), device]
-            with open(folder / f"{rank}.log", "w") as log:
-                processes.append(subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log))
         try:
-            for process in processes:
-                process.wait(LAUNCH_TIMEOUT)
-        except subprocess.TimeoutExpired:
-            pass  # the cases that were not reached fail
+            for rank in range(ranks):
+                arguments = map(str, (folder, rank, ranks, device, limit))
+                with open(folder / f"{rank}.log", "w") as log:
+                    command = [sys.executable, "-m", __name__, *arguments]
+                    processes.append(subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log))
+            # Each rank ends by itself, at the latest when a case reaches its limit.
+            while None in (codes := [process.poll() for process in processes]) and not any(codes):
+                time.sleep(0.05)
         finally:
             for process in processes:
-                process.kill()
-                process.wait()
+                stop(process)
         reports = [folder / f"{rank}.json" for rank in range(ranks)]
-        return [
-            (
-                path.with_suffix(".log").read_text(),
-                dict(zip(jobs, json.loads(path.read_text()), strict=False))
-                if path.exists()
-                else {},
-            )
-            for path in reports
-        ]
+        results = [path.read_text().splitlines() if path.exists() else [] for path in reports]
+        finished = [list(map(json.loads, lines)) for lines in zip(*results, strict=False)]
+        return finished, [path.with_suffix(".log").read_text() for path in reports]
+
+
+def stop(process):
+    process.terminate()  # on which it prints its stacks
+    try:
+        process.wait(5)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
 
 
 def assert_job_passes(job, jobs, ranks, device):
     """All of `jobs` run when the first of them is asked for."""
     faults, skips = [], []
-    for rank, (log, results) in enumerate(launch(jobs, ranks, device)):
-        outcome, details = results.get(job, ("failed", f"never finished this case\n{log[-2000:]}"))
+    for rank, (outcome, details) in enumerate(launch(jobs, ranks, device)[job]):
         if outcome == "failed":
             faults.append(f"rank {rank}: {details}")
         elif outcome == "skipped":
@@ -119,7 +137,9 @@ def outcome_of(job):
     return "passed", ""
 
 
-def main(folder, rank, ranks, device):
+def main(folder, rank, ranks, device, limit):
+    faulthandler.enable()
+    faulthandler.register(signal.SIGTERM, chain=True)
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ.update(CASE_FOLDER=str(folder), CASE_DEVICE=device)
@@ -128,21 +148,24 @@ def main(folder, rank, ranks, device):
         torch.cuda.set_device(rank)
     elif device == stand_in.NAME:
         stand_in.install()
-    jobs, results = [Job(*job) for job in json.loads((folder / "jobs.json").read_text())], []
+    jobs = [Job(*job) for job in json.loads((folder / "jobs.json").read_text())]
     for module in {job.module for job in jobs}:
-        importlib.import_module(module)  # before any group's timeout is running
+        importlib.import_module(module)  # before any timeout is running
     for number, job in enumerate(jobs):
+        # Its watchdog needs no interpreter lock, so it also ends a deadlock inside torch.
+        faulthandler.dump_traceback_later(limit, exit=True)
         if job.backend:
             # A new group for each case, so that one that fails cannot wedge the rest.
             store = dist.FileStore(f"{folder}/store{number}", ranks)
             dist.init_process_group(
-                job.backend, store=store, rank=rank, world_size=ranks, timeout=CASE_TIMEOUT
+                job.backend, store=store, rank=rank, world_size=ranks, timeout=GROUP_TIMEOUT
             )
-        results.append(outcome_of(job))
-        (folder / f"{rank}.json").write_text(json.dumps(results))
+        outcome = outcome_of(job)
         if job.backend:
             dist.destroy_process_group()
+        with open(folder / f"{rank}.json", "a") as report:
+            print(json.dumps(outcome), file=report)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4], float(sys.argv[5]))
