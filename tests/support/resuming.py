@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import random
 import sys
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Job:
     tail: str = "step"
     steps: str = "3"
     dropout: float = 0.0
+    first_pass: int | None = None  # the loop leaves its first pass after this many batches
 
     def run(self, checkpoint=None, saves=None):
         """Train to the end. Appends (moment, checkpoint) to `saves` at every chance to save."""
@@ -55,7 +57,7 @@ class Job:
         for epoch in range(loader.state.epoch, EPOCHS):
             if "distributed" in self.loader:
                 loader.set_epoch(epoch)
-            for batch in loader:
+            for batch in itertools.islice(loader, None if epoch else self.first_pass):
                 with accumulate(model, loader) as micro:
                     micro.backward(token_loss(model, batch), batch[2].sum())
                     save("before step")
