@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .._batches import fields_of, rebuilt
+from .._batches.rows import Layout, find_rows
 from .._errors import integer
-from .._guesses.rows import Layout, find_rows
 from .._sampler import packing
 from .._sampler.lengths import as_lengths
 

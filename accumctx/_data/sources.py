@@ -4,19 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, default_collate
 from typing_extensions import override
 
 from .. import _randomness
+from .._batches.counting import count_samples, count_stacked
 from .._errors import warn
 from .._guesses import loaders
-from .._guesses.sample_count import (
-    count_pinned,
-    count_samples,
-    count_stacked,
-    cuts_equal_batches,
-    stacks_samples,
-)
 from . import order
 from .position import Position, SourceState
 from .reader import END, Reader
@@ -35,7 +29,7 @@ class Source:
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        self.stacks_samples = hasattr(loader, "collate_fn") and stacks_samples(loader)
+        self.stacks_samples = _stacks_samples(loader)
         # Asked once, as `count` runs on every batch.
         self._fetches_in_order = (
             isinstance(loader, DataLoader) and loaders.is_map_style(loader) and loader.in_order
@@ -153,11 +147,7 @@ class Source:
         """The samples in the batch that `reader` took last, or why they cannot be counted."""
         if self.stacks_samples:
             return count_stacked(batch)
-        fetched = self._samples_fetched(reader)
-        count = count_samples(batch, fetched)
-        if type(count) is str and fetched is None:
-            return count_pinned(batch, self.loader) or count
-        return count
+        return count_samples(batch, self._samples_fetched(reader))
 
     def _samples_fetched(self, reader: Reader) -> int | None:
         """How many samples went into the batch last taken, if that is known."""
@@ -166,7 +156,7 @@ class Source:
         batch_sampler = self.loader.batch_sampler
         if batch_sampler is None:  # DataLoader(dataset, batch_size=None): an item is a whole batch
             return None
-        if not cuts_equal_batches(batch_sampler):
+        if not _cuts_equal_batches(batch_sampler):
             return reader.note.samples if reader.note else None  # a `Tap` notes each batch's size
         if reader.length is None:
             return None
@@ -203,3 +193,21 @@ class SequenceSource(Source):
     @override
     def count(self, batch: Any, reader: Reader) -> int | str:
         return count_samples(batch)
+
+
+def _stacks_samples(loader: Any) -> bool:
+    """Whether every field of the loader's batches is stacked along its first dimension.
+
+    A DataLoader with its own `__iter__` may reshape the batches, so it counts only if it has a
+    `state_dict`, as torchdata's StatefulDataLoader has.
+    """
+    collate_fn = getattr(loader, "collate_fn", None)
+    if not (isinstance(loader, DataLoader) and collate_fn is default_collate):
+        return False
+    return loaders.follows_its_sampler(loader) or hasattr(loader, "state_dict")
+
+
+def _cuts_equal_batches(batch_sampler: Any) -> bool:
+    """torchdata's subclass keeps the name and the sizes. One that packs samples is named for it."""
+    named_so = type(batch_sampler).__name__ == "BatchSampler"
+    return named_so and isinstance(batch_sampler, BatchSampler)

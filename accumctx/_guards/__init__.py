@@ -20,7 +20,6 @@ from .._core.passes import Pass
 from .._core.progress import Turn
 from .._core.run import Run
 from .._core.window import EMPTY, Options, Term
-from .._guesses.sample_count import Uncounted
 from . import blocks, ranks
 from .advice import Advice
 from .chunks import check_same_outputs
@@ -126,7 +125,7 @@ class Guards(Observer):
         window = accumulator.window
         if weight is not None:
             blocks.check_further_backward(accumulator, term.weight, weight)
-        elif self._weights.wants_every_batch or type(turn.samples) is Uncounted:
+        elif self._weights.wants_every_batch:
             self._weights.check(window, turn, term)
         if window.begun and (
             term.reduction != window.reduction or term.weight_is_given != window.weights_are_given

@@ -14,8 +14,9 @@ from .._batches import arrays_in, as_dict
 from .._core.passes import Pass
 from .._core.progress import Turn
 from .._core.window import Term, Window
-from .._guesses.sample_count import Sizes, Uncounted
 from .advice import Advice
+
+Sizes = dict[str, Any]
 
 _DEVICE_READS = 8  # each makes the host wait
 _LABEL_NAMES = ("labels", "label", "label_ids", "targets", "target")
@@ -38,15 +39,12 @@ class WeightWatch:
     """Compares the micro-batches of a window that are weighted by default."""
 
     def __init__(self, advice: Advice) -> None:
-        self.wants_every_batch = True  # else just those that are `Uncounted`
+        self.wants_every_batch = True
         self._looks_for_labels = True  # until the run's first window ends
         self._advice = advice
-        self._cut: Turn | None = None
         self._device_reads_left = _DEVICE_READS
         self._contents: weakref.WeakKeyDictionary[Turn, _Contents] = weakref.WeakKeyDictionary()
         self._label_shapes = _Comparison()
-        self._batch_sizes = _Comparison()
-        self._uncounted: weakref.WeakKeyDictionary[Window, float] = weakref.WeakKeyDictionary()
 
     def keep_arrays(self, pass_: Pass, turn: Turn) -> None:
         """Now, as the loop may pop its labels from the batch."""
@@ -60,7 +58,6 @@ class WeightWatch:
 
     def note_cut(self, turn: Turn, batch: Any) -> None:
         """The losses will be of chunks of `batch`, whose rows are known; None if unsplit."""
-        self._cut = turn
         if self._looks_for_labels:
             self._contents[turn] = _Contents(arrays_in(batch), {})
 
@@ -73,27 +70,6 @@ class WeightWatch:
         by_default = term.reduction == "mean" and not (term.weight_is_given or turn.slot.filler)
         if by_default and turn in self._contents and not self._advice.has_warned("labels"):
             self._check_labels(window, self._contents[turn])
-        if by_default and isinstance(turn.samples, Uncounted) and turn is not self._cut:
-            self.wants_every_batch = True
-            self._batch_sizes.add(window, turn.samples.sizes)
-            self._uncounted[window] = self._uncounted.get(window, 0) + term.weight
-        # Only at the close, as a later batch may show that a length is no count of samples.
-        if term.closing and window in self._uncounted:
-            self._check_sizes(window, window.local_weight + term.weight)
-
-    def _check_sizes(self, window: Window, weight: float) -> None:
-        if sizes := self._batch_sizes.difference(window):
-            seen = f"differ in size ({sizes}), but their samples cannot be counted"
-        elif self._uncounted[window] != weight:
-            seen = "are not all alike, and only some have samples that can be counted"
-        else:
-            return
-        self._advice.warn_once(
-            "uncounted",
-            f"The batches of this window {seen}, so they are weighted wrongly and the update "
-            "depends on the split. Pass what the loss was averaged over: "
-            "micro.backward(loss, weight=n).",
-        )
 
     def _check_labels(self, window: Window, contents: _Contents) -> None:
         self._label_shapes.add(window, contents.label_shapes)

@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
+import pathlib
+import types
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from accumctx import AccumulationError, accumulate, wrap
 from tests.support.tables import by_name
@@ -63,14 +65,24 @@ def counts(batches, weight=None):
         "two views and labels": ([X, X], Y),
         "packed sequence": pack_sequence([torch.zeros(n) for n in (9, 4, 3, 2, 1)]),
         "sparse": X.to_sparse(),
+        "indices": [4, 0, 2, 1, 3],
+        "tuple of indices": (4, 0, 2, 1, 3),
+        "range": range(5),
+        "set": set(range(5)),
+        "texts": list("abcde"),
+        "texts and None": [*"abcd", None],
+        "paths": tuple(map(pathlib.Path, "abcde")),
+        "scalar tensors": list(Y),
+        "records": [{"text": text, "tokens": [1, 2]} for text in "abcde"],
+        "objects": [types.SimpleNamespace(text=text) for text in "abcde"],
     },
 )
 def test_five_samples(batch):
     assert counts([batch]) == counts(iter([batch, batch]))[:1] == [5]
 
 
-@pytest.mark.parametrize("batch", [3, "text", None, ["a", "b"], {"n": 4}, torch.tensor(2.0)])
-def test_a_batch_with_no_samples_to_count_weighs_one(batch):
+@pytest.mark.parametrize("batch", [3, "text", None, pathlib.Path("a"), {"n": 4}, torch.tensor(2.0)])
+def test_a_scalar_weighs_one(batch):
     assert counts([batch]) == [1]
 
 
@@ -85,6 +97,13 @@ def test_a_batch_with_no_samples_to_count_weighs_one(batch):
         "spectrograms": [torch.zeros(80, n) for n in (7, 8, 9)],
         "views": {"views": [X, X]},
         "too few texts": (list("abc"), X),
+        "columns that disagree": [{"x": X}, {"table": X.T}],
+        "slice": slice(0, 5),
+        "columns, or one sample's tokens": {"ids": [1, 2, 3, 4, 5]},
+        "tuple of columns": (list("abcde"), [0] * 5),
+        "list of columns": [list("abcde"), [0] * 5],
+        "a dict for each column": [{"text": list("abcde")}, {"label": [0] * 5}],
+        "object of lists": types.SimpleNamespace(texts=list("abcde")),
     },
 )
 def test_an_ambiguous_batch_asks_for_a_weight(batch):
@@ -140,28 +159,3 @@ def test_the_count_is_taken_before_the_loop_edits_the_batch():
 def test_batches_come_out_untouched():
     batches = [object(), {"x": X}, None]
     assert all(got is given for got, given in zip(wrap(batches, 2), batches, strict=True))
-
-
-class SevenImages(IterableDataset):
-    def __iter__(self):
-        return iter(torch.zeros(7, 3, 8, 8))
-
-
-@pytest.mark.filterwarnings("ignore:.*pin_memory")
-@by_name(
-    "as_pinned",  # what older torch makes of a collate function's tuple
-    {
-        "three widths": lambda images: [torch.zeros(len(images), n) for n in (7, 8, 9)],
-        "two sequences": lambda images: [torch.zeros(len(images), 7, 2)] * 2,
-        "detection": lambda images: [images, [torch.zeros(n, 4) for n in range(len(images))]],
-    },
-)
-def test_tuples_that_pinning_has_turned_into_lists_are_counted(as_pinned):
-    for dataset in SevenImages(), list(SevenImages()):
-        assert counts(DataLoader(dataset, 4, collate_fn=as_pinned, pin_memory=True)) == [4, 3]
-
-
-@pytest.mark.filterwarnings("ignore:.*pin_memory")
-def test_a_pinned_list_of_samples_is_not_taken_for_a_tuple():
-    with pytest.raises(AccumulationError, match="cannot be counted"):
-        counts(DataLoader(SevenImages(), 4, collate_fn=list, pin_memory=True))

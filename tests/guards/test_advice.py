@@ -69,14 +69,6 @@ def run(batches, backward, model=None, **options):
 # Weights
 
 
-@told("differ in size", "weight=n")
-def batches_of_indices(advice):
-    def backward(micro, model, indices):
-        micro.backward(sample_loss(model, DATA[indices]), len(indices) if advice else None)
-
-    return run(chunked(range(15), 2), backward), big_batch(WINDOWS)
-
-
 @told("cannot be counted", "weight=n")
 def batches_with_a_table(advice):
     def backward(micro, model, batch):

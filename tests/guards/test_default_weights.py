@@ -22,16 +22,18 @@ from tests.support.oracle import (
     make_data,
     make_model,
     sample_loss,
+    sgd,
     train,
+    train_on,
 )
 from tests.support.tables import by_name
 
 
-def window_weights(batches, steps=2, weight=None, **options):
+def window_weights(batches, steps=2, weight=None):
     model, loader, found = nn.Linear(1, 1), wrap(batches, steps), []
     for _ in loader:
         with accumulate(model, loader) as micro:
-            micro.backward(model.bias.sum(), weight, **options)
+            micro.backward(model.bias.sum(), weight)
         found += [micro.window_weight] * micro.sync_gradients
     return found
 
@@ -76,12 +78,12 @@ def graphs(n):
     "make",
     {
         "callable": lambda n: Callable(x=rows(n), y=rows(n)),
-        "callable in a dict": lambda n: {"data": Callable(x=rows(n)), "epoch": 1},
         "beside a transform": lambda n: (rows(n), Callable(mean=torch.zeros(3))),
         "inherited slots": lambda n: MoreSlots(rows(n)),
         "deque": lambda n: collections.deque([rows(n), torch.zeros(n)]),
         "graphs": graphs,
         "two views of graphs": lambda n: [graphs(n), graphs(n)],
+        "list of single graphs": lambda n: [Graph(x=rows(9))] * n,
         "a dict for each column": lambda n: [{"x": rows(n)}, {"y": rows(n)}],
     },
 )
@@ -89,57 +91,33 @@ def test_a_batch_that_holds_tensors_is_counted(make):
     assert window_weights([make(6), make(1)]) == [7]
 
 
-@by_name(
-    "make",
-    {
-        "indices": lambda n: list(range(n)),
-        "tuple of indices": lambda n: tuple(range(n)),
-        "range": range,
-        "set": lambda n: set(range(n)),
-        "slice": lambda n: slice(10, 10 + n),
-        "strings": lambda n: ["text"] * n,
-        "records": lambda n: [{"text": "a"}] * n,
-        "dict of lists": lambda n: {"text": ["a"] * n, "split": "train"},
-        "UserDict of lists": lambda n: collections.UserDict(input_ids=[[1, 2]] * n),
-        "tuple of columns": lambda n: (["a"] * n, [0] * n),
-        "list of columns": lambda n: [["a"] * n, [0] * n],
-        "object of lists": lambda n: types.SimpleNamespace(texts=["a"] * n),
-        "callable that disagrees": lambda n: Callable(x=rows(n), table=rows(9)),
-        "beside a transform": lambda n: {"paths": ["a"] * n, "f": Callable(mean=rows(9))},
-        "one graph": lambda n: Graph(x=rows(n)),
-        "list of graphs": lambda n: [Graph(x=rows(9))] * n,
-        "columns that disagree": lambda n: [{"x": rows(n)}, {"table": rows(9)}],
-    },
-)
-def test_uncounted_batches_warn_once_if_their_sizes_differ_in_a_window(make):
-    window_weights([make(n) for n in (4, 4, 3, 3, 1)])
-    uneven = [make(n) for n in (4, 4, 4, 4, 4, 1, 4, 2)]
-    with pytest.warns(AccumulationWarning, match=r"differ in size \(1 and 4\).*weight=n") as caught:
-        window_weights(uneven)
-    assert len(caught) == 1
-    window_weights(uneven, weight=1)
-    window_weights(uneven, reduction="sum")
-    window_weights(uneven, steps=1)
+def test_a_single_graph_weighs_one():
+    assert window_weights([Graph(x=rows(6)), Graph(x=rows(2))]) == [2]
 
 
 @by_name(
-    "batches",
+    "batch",
     {
-        "numbers": [1, 20],
-        "strings": ["a", "a longer one"],
-        "ragged samples": [[[1], [2]], [[1, 2], [3, 4]], [[1], [2, 3, 4]]],
-        "ragged samples in a dict": [{"ids": [[1], [2]]}, {"ids": [[1, 2], [3, 4]]}],
-        "open slices": [slice(None), slice(3, None)],
+        "callable that disagrees": Callable(x=rows(4), table=rows(9)),
+        "callable in a dict": {"data": Callable(x=rows(4)), "epoch": 1},
+        "callables in a list": [Callable(x=rows(4)), Callable(x=rows(4))],
+        "paths beside a transform": {"paths": ["a"] * 4, "f": Callable(mean=rows(9))},
+        "graphs that disagree": [graphs(4), graphs(3)],
     },
 )
-def test_batches_of_one_size_stay_quiet(batches):
-    assert window_weights(batches, len(batches)) == [len(batches)]
+def test_what_cannot_be_counted_asks_for_a_weight(batch):
+    with pytest.raises(AccumulationError, match=r"cannot be counted.*weight=n"):
+        window_weights([batch] * 2)
+    assert window_weights([batch] * 2, weight=4) == [8]
 
 
-@pytest.mark.parametrize("sizes", [(4, 2), (2, 4)])
-def test_a_window_that_is_counted_only_in_part_warns(sizes):
-    with pytest.warns(AccumulationWarning, match="only some have samples"):
-        window_weights([Callable(x=rows(n), table=rows(4)) for n in (4, 4, *sizes)])
+def test_lists_of_indices_train_as_the_big_batch():
+    data = make_data(15)
+    model, loader = make_model(), wrap([[0], [1, 2, 3], [4, 5, 6, 7], [8, 9], [10]], 3)
+    optimizer = sgd(model)
+    for indices in loader:
+        train_on(model, loader, data[indices], optimizer)
+    assert_same(model, big_batch([[data[:8]], [data[8:11]]]))
 
 
 def test_columns_with_the_same_keys_are_given_both_readings():

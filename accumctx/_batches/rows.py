@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from .._batches import SCALARS, arrays_in, fields_of, is_array
-from .sample_count import are_alike
+from . import SCALARS, are_alike, arrays_in, fields_of, is_array
 
 _FOR_EVERY_CHUNK = (*SCALARS, enum.Enum, torch.dtype, torch.device)
 _FEW = 3  # so few items are more likely fields, as in `(anchors, positives, negatives)`
@@ -28,11 +27,10 @@ class Layout(NamedTuple):
 def find_rows(batch: Any, hints: list[int], lists_are_fields: bool) -> tuple[int, Layout]:
     """The number of rows in a batch, and which of its parts have them.
 
-    Question: is a list a record of fields, or does it have an item for each row?
-    Evidence: all parts must agree on the rows. Torch's default collate makes only records
-        (`lists_are_fields`), a short outer tuple is one, and images of different sizes are rows.
-        The `hints`, such as the number of `lengths`, choose between readings. Anything else raises.
-    If wrong: the function is given chunks of the wrong thing, and mostly fails on their shapes.
+    A list may be a record of fields, or have an item for each row. All parts must agree on the
+    rows. Torch's default collate makes only records (`lists_are_fields`), a short outer tuple is
+    one, and images of different sizes are rows. The `hints`, such as the number of `lengths`,
+    choose between the readings that are left. Anything else raises.
     """
     readings = _readings(batch, "batch", lists_are_fields)
     if readings is None:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import inspect
 import numbers
+import os
 import sys
 from collections import deque
 from collections.abc import Mapping
-from types import MemberDescriptorType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-SCALARS = (str, bytes, numbers.Number, type(None))
+SCALARS = (str, bytes, numbers.Number, os.PathLike, type(None))
 PLAIN = (tuple, list, dict, Tensor)  # the usual batches, which are spared slower questions
 MAX_DEPTH = 6  # batches are shallow; the limit also ends reference cycles
 
@@ -27,15 +26,17 @@ def is_array(node: Any) -> bool:
 
 def children(node: Any) -> list[Any]:
     """A container's items, or an object's attributes."""
-    if isinstance(node, (list, tuple)):
+    if isinstance(node, (list, tuple, deque)):
         return list(node)
     if isinstance(node, Mapping):
         return list(as_dict(node).values())
     # A batch object may point to a transform or a model, whose tensors are not data.
-    if isinstance(node, (*SCALARS, nn.Module)) or callable(node):
-        return []
-    names = [*getattr(node, "__dict__", ()), *getattr(type(node), "__slots__", ())]
-    return [getattr(node, name, None) for name in names]
+    return [] if isinstance(node, SCALARS) or callable(node) else attributes(node)
+
+
+def attributes(node: Any) -> list[Any]:
+    slots = [name for kind in type(node).__mro__ for name in vars(kind).get("__slots__", ())]
+    return [getattr(node, name, None) for name in (*getattr(node, "__dict__", ()), *slots)]
 
 
 def as_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -73,30 +74,19 @@ def arrays_in(node: Any, depth: int = 0) -> list[Any]:
     ]
 
 
-def opened(node: Any, depth: int = 0) -> Any:
-    """The batch as plain lists, tuples and dicts, with what `children` passes over laid open.
-
-    That is what callable objects, inherited slots and deques hold.
-    """
-    if depth >= MAX_DEPTH or isinstance(node, SCALARS) or is_array(node):
-        return node
-    if isinstance(node, (list, tuple, deque)):
-        items = [opened(item, depth + 1) for item in node]
-        return tuple(items) if isinstance(node, tuple) else items
-    fields = as_dict(node) if isinstance(node, Mapping) else _attributes(node)
-    return {name: opened(field, depth + 1) for name, field in fields.items()}
-
-
-def _attributes(node: Any) -> dict[str, Any]:
-    if isinstance(node, (nn.Module, type)) or inspect.isroutine(node) or inspect.ismodule(node):
-        return {}
-    slots = [
-        name
-        for kind in type(node).__mro__
-        for name, member in vars(kind).items()
-        if isinstance(member, MemberDescriptorType) and not name.startswith("__")
-    ]
-    return {name: getattr(node, name, None) for name in slots} | dict(getattr(node, "__dict__", {}))
+def are_alike(items: list[Any]) -> bool:
+    """Whether `items` are of one kind, as samples are and fields need not be."""
+    first = items[0]
+    if is_array(first):
+        kind = len(first.shape), getattr(first, "dtype", None)
+        return all(
+            is_array(item) and (len(item.shape), getattr(item, "dtype", None)) == kind
+            for item in items
+        )
+    if isinstance(first, (list, tuple)) and first and is_array(first[0]):
+        # [images, targets] is two fields, though both are lists.
+        return all(type(item) is type(first) and item and is_array(item[0]) for item in items)
+    return all(type(item) is type(first) for item in items)
 
 
 def fields_of(node: Any) -> dict[Any, Any] | None:
