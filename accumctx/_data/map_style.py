@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Any
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
+from torch.utils import data
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from .. import _randomness
 from .._errors import warn
-from .._guesses import loaders
-from . import order
-from .position import Position, SourceState
-from .reader import Reader
+from . import loaders
+from .reader import Position, Reader, SourceState
 from .sources import Source
-from .tap import Tap, TapNote
+
+_BUILT_IN_SAMPLERS = (
+    data.BatchSampler,
+    data.DistributedSampler,
+    data.SequentialSampler,
+    *loaders.RANDOM_SAMPLERS,
+)
 
 
 class MapSource(Source):
@@ -46,12 +53,14 @@ class MapSource(Source):
 
     @override
     def serves_every_rank(self) -> bool:
-        return loaders.order_is_rank_free(self.loader)
+        # Any other order may owe something to the saving rank's own randomness.
+        name = type(loaders.samplers(self.loader)[-1]).__name__
+        return name in ("SequentialSampler", "DistributedSampler")
 
     @override
     def prepare(self, position: Position | None, epoch: int) -> None:
         self._generators_at_resume = None
-        if position is not None and loaders.keeps_one_iterator(self.loader):
+        if position is not None and _keeps_one_iterator(self.loader):
             warn(
                 "This loader reads all its passes from one iterator, so its order could not be "
                 "repeated, and a resumed pass may repeat some samples and miss others. Use a "
@@ -62,12 +71,12 @@ class MapSource(Source):
         #     generator.manual_seed(train.state.epoch)
         #     for batch in train: ...
         if position is not None and position.source_state is not None and not position.begun:
-            order.restore_randomness(self.loader, position.source_state)
+            loaders.restore_randomness(self.loader, position.source_state)
 
     @override
     def between_passes(self, reader: Reader) -> SourceState:
         loader = self.loader
-        return {**order.generator_states(loader), "live_workers": has_live_workers(loader)}
+        return {**loaders.generator_states(loader), "live_workers": has_live_workers(loader)}
 
     @override
     def _open(self, position: Position | None) -> Reader:
@@ -78,21 +87,21 @@ class MapSource(Source):
             return self._read(self._present_state(has_live_workers(loader)), None)
         saved = position.source_state
         if self._generators_at_resume is None:
-            self._generators_at_resume = order.generator_states(loader)
+            self._generators_at_resume = loaders.generator_states(loader)
         if not position.begun:
-            order.restore_randomness(loader, self._generators_at_resume)
+            loaders.restore_randomness(loader, self._generators_at_resume)
             return self._read(self._present_state(saved["live_workers"]), position)
         # Only the order is drawn from the old randomness. The loop goes on with its own.
-        with _randomness.forked(), order.at_epochs(loader, saved["epochs"]):
-            order.restore_randomness(loader, saved)
+        with _randomness.forked(), loaders.at_epochs(loader, saved["epochs"]):
+            loaders.restore_randomness(loader, saved)
             return self._read(saved, position)
 
     def _present_state(self, live_workers: bool) -> SourceState:
         """The state of a pass that is about to draw its order."""
         loader = self.loader
         return {
-            **order.generator_states(loader),
-            **_randomness.get_state(beyond_torch=not loaders.samplers_are_built_in(loader)),
+            **loaders.generator_states(loader),
+            **_randomness.get_state(beyond_torch=not _samplers_are_built_in(loader)),
             "epochs": loaders.sampler_epochs(loader),
             "live_workers": live_workers,
             "checksum": None,
@@ -102,7 +111,7 @@ class MapSource(Source):
         """Draw the order that `state` describes. `position` is None unless this is a resume."""
         if not loaders.follows_its_sampler(self.loader):
             return self._read_untapped(state, position)
-        if position is None and loaders.samplers_are_built_in(self.loader):
+        if position is None and _samplers_are_built_in(self.loader):
             return self._read_untapped(state, None)  # there is nothing to skip or to verify
         return self._read_tapped(state, position)
 
@@ -113,7 +122,7 @@ class MapSource(Source):
             # New workers draw a seed before the order is drawn, so match the saved run's.
             with _randomness.forked():
                 set_live_workers(self.loader, state["live_workers"])
-            order.restore_randomness(self.loader, state)
+            loaders.restore_randomness(self.loader, state)
         reader = Reader(iter(self.loader), lambda note: state, taken)
         if position is not None and position.begun:
             if position.index:
@@ -130,9 +139,9 @@ class MapSource(Source):
         undo_worker_seed = None
         if resuming and state["live_workers"]:
             # New workers draw a seed before the order is drawn. The saved run's did not.
-            undo_worker_seed = functools.partial(order.restore_randomness, loader, state)
+            undo_worker_seed = functools.partial(loaders.restore_randomness, loader, state)
         skip = 0 if position is None else position.index
-        tap = Tap(index_sampler(loader), skip, undo_worker_seed)
+        tap = Tap(loader._index_sampler, skip, undo_worker_seed)
         iterator = iterate_with(loader, tap, new_workers=resuming)
         if position is not None and position.begun:
             tap.start()
@@ -142,26 +151,99 @@ class MapSource(Source):
                     "repeat some samples and miss others. Make its order depend on a seed and "
                     "set_epoch() alone, or use a WindowSampler."
                 )
-        tap.forget_callback()
+        tap.before_iter = None  # a cycle would keep workers: loader, iterator, tap, this, loader
 
         def snapshot(note: TapNote | None) -> SourceState:
             return state if note is None else {**state, "checksum": note.checksum}
 
         return Reader(iterator, snapshot, taken, tap.notes)
 
-    def _own_batches_before(self, position: Position | None) -> int:
-        """The position's index without the filler that a short rank may have been given."""
-        index, length = 0 if position is None else position.index, self.length()
-        return index if length is None else min(index, length)
+
+def _samplers_are_built_in(loader: Any) -> bool:
+    """Then the order depends only on torch's generators and the samplers' epochs."""
+    return all(type(sampler) in _BUILT_IN_SAMPLERS for sampler in loaders.samplers(loader))
+
+
+def _keeps_one_iterator(loader: Any) -> bool:
+    """Whether it cuts its passes from one endless, shuffled iterator, as timm's and YOLO's do."""
+    is_sequential = isinstance(loaders.samplers(loader)[-1], data.SequentialSampler)
+    if is_sequential or loaders.follows_its_sampler(loader):
+        return False
+    fields = vars(loaders.innermost(loader)).items()
+    return any(
+        isinstance(value, Iterator)
+        for name, value in fields
+        if name not in ("_iterator", "sampler", "batch_sampler", "dataset")
+    )
+
+
+class TapNote(NamedTuple):
+    """What a `Tap` saw of one batch."""
+
+    samples: int | None  # None where the sampler gives single indices
+    checksum: int  # of the pass's indices, up to and including this batch's
+
+
+class Tap:
+    """Stands in for a sampler for one pass: skips batches unloaded, and notes the rest.
+
+    Args:
+        sampler: Gives the indices.
+        skip: How many batches to leave out at the start.
+        before_iter: Called just before each `iter(sampler)`.
+    """
+
+    def __init__(
+        self, sampler: Iterable[Any], skip: int, before_iter: Callable[[], None] | None
+    ) -> None:
+        self.notes: deque[TapNote] = deque()
+        self.skipped_checksum = 0
+        self._checksum = 0
+        self._sampler = sampler
+        self._skip = skip
+        self.before_iter = before_iter
+        self._indices: Iterator[Any] = iter(())
+        self._drawn: list[Any] = []  # by `start`, and yet to be handed on
+        self._started = False
+        self._ended = False  # the sampler ran out within `start`
+
+    def __iter__(self) -> Iterator[Any]:
+        # As eager as the sampler itself, so that random numbers are drawn in the same order.
+        if self.before_iter is not None:
+            self.before_iter()
+        self._indices = iter(self._sampler)
+        return self
+
+    def __next__(self) -> Any:
+        if not self._started:
+            self.start()
+        if self._ended:
+            raise StopIteration
+        indices = self._drawn.pop() if self._drawn else next(self._indices)
+        self._checksum = _extend(self._checksum, indices)
+        self.notes.append(TapNote(loaders.working_length(indices), self._checksum))
+        return indices
+
+    def start(self) -> None:
+        """Skip now, and make the sampler draw its order even if nothing is to be skipped."""
+        if self._started:
+            return
+        self._started = True
+        # Only `next`: a sampler that is its own iterator would take `iter()` for a new pass.
+        try:
+            for _ in range(self._skip):
+                self.skipped_checksum = _extend(self.skipped_checksum, next(self._indices))
+            self._drawn.append(next(self._indices))
+        except StopIteration:
+            self._ended = True
+        self._checksum = self.skipped_checksum
+
+
+def _extend(checksum: int, indices: Any) -> int:
+    return zlib.crc32(repr(indices).encode(), checksum)
 
 
 # DataLoader's private attributes
-
-
-def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
-    """The sampler or batch sampler that the loader really iterates over."""
-    sampler: Iterable[Any] = loader._index_sampler
-    return sampler
 
 
 def has_live_workers(loader: DataLoader[Any]) -> bool:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
+from types import CellType, FrameType
 from typing import Any
 
+from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from .. import _randomness
-from .._errors import AccumulationError
-from .._guesses import loaders
+from .._errors import AccumulationError, warn
 from .._sampler import Planned, WindowSampler
-from . import order
-from .position import Position, SourceState
-from .reader import Failure, Reader
+from . import loaders
+from .reader import Failure, Position, Reader, SourceState
 from .sources import Source
+
+_MAX_HOPS = 6  # from an iterator to the sampler behind it
+_MAX_ZIPPED = 16  # a longer tuple holds data, not iterators
 
 
 class PlannedSource(Source):
@@ -86,7 +90,7 @@ class PlannedSource(Source):
     def prepare(self, position: Position | None, epoch: int) -> None:
         if position is not None and position.source_state is not None:
             self.sampler.set_epoch(position.source_state["epoch"])
-        elif loaders.is_newly_built(self.sampler._epoch):
+        elif self.sampler._epoch == 0:  # a loop that builds one for each pass needs new orders
             self.sampler.set_epoch(epoch)
 
     @override
@@ -128,7 +132,7 @@ class PlannedSource(Source):
         # `iter()` draws a seed for the workers. The run that is being resumed drew it before it
         # was saved, so drawing it again would shift the loop's randomness.
         seed_was_drawn = begun or saved.get("live_workers", False)
-        order.restore_pass_count(self.loader, {"passes": start["epoch"]})  # it calls set_epoch
+        loaders.restore_pass_count(self.loader, {"passes": start["epoch"]})  # it calls set_epoch
         with self._lending, sampler._following(plan()):
             with _randomness.forked() if seed_was_drawn else nullcontext():
                 iterator = iter(self.loader)
@@ -146,3 +150,64 @@ class PlannedSource(Source):
     @override
     def _samples_fetched(self, reader: Reader) -> int:
         return len(reader.note.indices)
+
+
+def window_sampler_of(loader: Any) -> WindowSampler | None:
+    """The WindowSampler that plans this loader's batches. It raises if its windows would be lost.
+
+    The loader is one, or has one, or holds a DataLoader that has, as a prefetcher does.
+    """
+    attributes = getattr(loader, "__dict__", {}).values()
+    for holder in (loader, *(value for value in attributes if isinstance(value, DataLoader))):
+        if isinstance(holder, WindowSampler):
+            return holder
+        for depth, sampler in enumerate(loaders.samplers(holder)):
+            if isinstance(sampler, WindowSampler):
+                _check_window_ends_survive(holder, batched_again=depth > 0)
+                return sampler
+    if _hides_window_sampler(loader):
+        warn(
+            f"This {type(loader).__name__} reads from a WindowSampler that wrap() cannot follow, "
+            "so window_size is ignored and the order never changes. Wrap the DataLoader itself, "
+            "and change its batches inside the loop."
+        )
+    return None
+
+
+def _check_window_ends_survive(holder: Any, *, batched_again: bool) -> None:
+    if batched_again:
+        raise ValueError(
+            "The WindowSampler is being batched again, so its window ends would be lost. Pass "
+            "it as DataLoader(dataset, batch_sampler=sampler), not as sampler=. It shares its "
+            "batches out among the ranks itself, so keep its loader out of accelerator.prepare()."
+        )
+    if not getattr(holder, "in_order", True):
+        raise ValueError(
+            "in_order=False lets batches cross the WindowSampler's window ends. "
+            "Build the DataLoader with in_order=True."
+        )
+
+
+def _hides_window_sampler(loader: Any) -> bool:
+    """Whether this generator, `map`, `zip` or the like reads from a WindowSampler.
+
+    One that a generator reads from a global or from an object's attribute is missed.
+    """
+    nodes = [loader] if isinstance(loader, Iterator) else []
+    for _ in range(_MAX_HOPS):
+        nodes = list({id(each): each for node in nodes for each in _links(node)}.values())
+        if any(issubclass(type(node), WindowSampler) for node in nodes):
+            return True
+    return False
+
+
+def _links(node: Any) -> list[Any]:
+    """What `node` may be reading from. Its type is asked, as a dead proxy refuses `isinstance`."""
+    kind = type(node)
+    if issubclass(kind, DataLoader):
+        return loaders.samplers(node)
+    if issubclass(kind, Iterator):
+        return [*gc.get_referents(node), *getattr(node, "__dict__", {}).values()]
+    if kind in (CellType, FrameType) or (kind is tuple and len(node) <= _MAX_ZIPPED):
+        return gc.get_referents(node)
+    return []

@@ -1,4 +1,4 @@
-"""Reading one pass: the next batch, and a careful look ahead."""
+"""Reading one pass: the next batch, a careful look ahead, and the point that it has reached."""
 
 from __future__ import annotations
 
@@ -6,11 +6,36 @@ import enum
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._batches import arrays_in
 from .._errors import AccumulationError
-from .overwrites import OverwriteCheck
-from .position import SourceState
+
+# What a source needs to repeat a pass: plain data of its own design, which checkpoints hold.
+SourceState = dict[str, Any]
+
+
+class Position(NamedTuple):
+    """A point in a loader's data from which reading can start again.
+
+    Attributes:
+        source_state: From `Reader.snapshot` or, between passes, from `Source.between_passes`.
+        index: How many batches of the pass lie behind it, filler included.
+        begun: False between passes, where the next pass's order is yet to be drawn.
+        exhausted: This rank has no data left in the pass.
+        known_length: How many batches the pass is known to have on its longest rank.
+    """
+
+    source_state: SourceState | None
+    index: int = 0  # type: ignore[assignment]  # it hides tuple.index
+    begun: bool = True
+    exhausted: bool = False
+    known_length: int = 0
 
 
 class _NoBatch(enum.Enum):
@@ -58,12 +83,12 @@ class Reader:
         self.exhausted = False  # the iterator has been seen to end
         self.has_failed = False  # some batch has been a `Failure`
         self.iterator_reused = False  # a later pass has been handed the same iterator
-        self.start_state: SourceState | None = None  # see `keep_start_state`
+        self.start_state: SourceState | None = None  # a snapshot from before `read_first` moved it
         self._snapshot = snapshot
         self._notes = notes
         self._pass_token = pass_token(iterator)
         self._ahead: deque[Any] = deque()  # batches, Failures and perhaps END: read, but not taken
-        self._overwrites, self._window_overwrites = OverwriteCheck(), OverwriteCheck()
+        self._overwrites, self._window_overwrites = _OverwriteCheck(), _OverwriteCheck()
 
     # For the pass
 
@@ -101,7 +126,12 @@ class Reader:
             if batch is not END:
                 held.append(batch)
                 before.append(self._window_overwrites.remember(batch))
-        self._window_overwrites.check_window(before, held)
+        if self._window_overwrites.finds_harm(before, held):
+            raise AccumulationError(
+                "Reading a whole window, to count its totals, overwrote the current batch: the "
+                "loader reuses its buffers, and training would see the wrong data. Yield copies "
+                "(batch.clone())."
+            )
         notes = itertools.chain(self._notes or (), itertools.repeat(None))
         return list(zip(held[1 : count + 1], notes, strict=False))
 
@@ -130,17 +160,6 @@ class Reader:
         """Read batches that were counted as taken. islice would call `iter()`, which may rewind."""
         for _ in range(count):
             next(self.iterator, None)
-
-    def keep_start_state(self) -> None:
-        """Take the snapshot for the pass's start now, because `read_first` is about to move it."""
-        self.start_state = self.snapshot()
-
-    def mark_exhausted(self) -> None:
-        self.exhausted = True
-
-    def give_way_to(self, later: Reader) -> None:
-        """Another pass has been opened on the same loader while this one is still open."""
-        self.iterator_reused |= later.iterator is self.iterator
 
     def close(self) -> list[Any]:
         """Give up the batches that were read ahead."""
@@ -178,7 +197,13 @@ class Reader:
             self._ahead.append(self._pull())
         except AccumulationError:  # the next `take` raises it again: let this batch train first
             return
-        self._overwrites.check(before, current, self._ahead[0])
+        if self._overwrites.finds_harm([before], [current, self._ahead[0]]):
+            raise AccumulationError(
+                "Reading one batch ahead, to find the stream's end, overwrote the current batch: "
+                "the stream reuses its buffers, and training would see the wrong data. Yield "
+                'copies (batch.clone()), or use wrap(..., tail="carry"), which reads nothing ahead '
+                "(but cannot go with totals=)."
+            )
 
 
 def pass_token(iterator: object) -> object:
@@ -190,3 +215,101 @@ def pass_token(iterator: object) -> object:
     if getattr(iterator, "_persistent_workers", False):
         return getattr(iterator, "_sampler_iter", None)
     return None
+
+
+# Batches that reading ahead overwrites
+
+
+class _Remembered(NamedTuple):
+    """A batch as it was before the next one was read."""
+
+    arrays: list[Any]
+    contents: list[Any] | None  # one for each array; None where they need not be compared
+
+
+class _OverwriteCheck:
+    """Sees whether reading ahead changes an earlier batch, as it does with a stream like this:
+
+        for row in rows:
+            buffer.copy_(row)
+            yield buffer
+
+    Comparing values takes a copy of the batch. So it is done on the first look ahead, and after
+    that only while one batch shares memory with the next.
+    """
+
+    def __init__(self) -> None:
+        self._may_reuse_memory = True
+        self._longest_window = 0
+
+    def expect_window(self, batches: int) -> None:
+        """A ring of buffers that was long enough so far may be too short for a longer window."""
+        if batches > self._longest_window:
+            self._longest_window, self._may_reuse_memory = batches, True
+
+    def remember(self, current: Any) -> _Remembered | None:
+        """None for a batch that cannot be looked into, which is no reason to stop a loop."""
+        try:
+            arrays = arrays_in(current)
+            contents = [_contents(array) for array in arrays] if self._may_reuse_memory else None
+        except Exception:
+            return None
+        return _Remembered(arrays, contents)
+
+    def finds_harm(self, before: list[_Remembered | None], batches: list[Any]) -> bool:
+        """Whether any of `batches` is not as it was `before`. The newest need no entry there."""
+        for old, now in zip(before, batches, strict=False):
+            if old is not None and (_arrays_replaced(old, now) or _values_changed(old)):
+                return True
+        with suppress(Exception):
+            arrays = [old.arrays for old in before if old is not None]
+            arrays += map(arrays_in, batches[len(before) :])
+            if len(arrays) > 1:
+                addresses = [set(map(_address, each)) for each in arrays]
+                self._may_reuse_memory = len(set().union(*addresses)) < sum(map(len, addresses))
+        return False
+
+
+def _arrays_replaced(before: _Remembered, current: Any) -> bool:
+    """A stream that refills one dict replaces the arrays rather than their values."""
+    try:
+        now = arrays_in(current)
+    except Exception:  # the stream has closed the file that this batch reads from
+        return True
+    # A lazy batch, as np.load() gives, makes new arrays whenever it is asked.
+    return not _are_same(now, before.arrays) and _are_same(now, arrays_in(current))
+
+
+def _are_same(first: list[Any], second: list[Any]) -> bool:
+    return list(map(id, first)) == list(map(id, second))
+
+
+def _values_changed(before: _Remembered) -> bool:
+    if before.contents is None:
+        return False
+    return not all(map(_equal, map(_contents, before.arrays), before.contents))
+
+
+def _is_dense(array: Any) -> bool:
+    return type(array) is Tensor and array.layout is torch.strided and not array.is_nested
+
+
+def _address(array: Any) -> int:
+    if isinstance(array, Tensor):
+        return array.data_ptr() if _is_dense(array) else id(array)
+    return int(getattr(array, "__array_interface__", {}).get("data", [id(array)])[0])
+
+
+def _contents(array: Any) -> Any:
+    """Bytes where they are cheap to read (NumPy's writes are not counted), else a write count."""
+    if not isinstance(array, Tensor):
+        values = array.__array__()  # a data frame makes new objects each time, at new addresses
+        return b"" if values.dtype.hasobject and values is not array else values.tobytes()
+    if _is_dense(array) and array.is_cpu:
+        copied = array.detach().clone(memory_format=torch.contiguous_format)
+        return copied.view(-1).view(torch.uint8)  # as bytes, a NaN equals itself
+    return _torch.version(array)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    return torch.equal(first, second) if isinstance(first, Tensor) else bool(first == second)

@@ -10,10 +10,8 @@ from typing_extensions import override
 from .. import _randomness
 from .._batches.counting import count_samples, count_stacked
 from .._errors import warn
-from .._guesses import loaders
-from . import order
-from .position import Position, SourceState
-from .reader import END, Reader
+from . import loaders
+from .reader import END, Position, Reader, SourceState
 
 
 class Source:
@@ -36,7 +34,7 @@ class Source:
         )
         self._open_readers: set[Reader] = set()
         # An iterator that a pass left, and the batch that was read ahead from it; see `close`.
-        self._left_over: tuple[Any, Any] | None = None
+        self._left_over: tuple[Any, list[Any]] = None, []
         self._has_yielded = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,8 +67,12 @@ class Source:
 
     def set_epoch(self, epoch: int) -> None:
         """Call `set_epoch` on the loader or, if it has none, on its samplers and its dataset."""
-        for taker in loaders.epoch_takers(self.loader):
-            taker.set_epoch(epoch)
+        loader = self.loader
+        dataset = [loader.dataset] if isinstance(loader, DataLoader) else []
+        takers = [loader] if hasattr(loader, "set_epoch") else loaders.samplers(loader) + dataset
+        for taker in takers:
+            if hasattr(taker, "set_epoch"):
+                taker.set_epoch(epoch)
 
     def prepare(self, position: Position | None, epoch: int) -> None:
         """The next pass is the run's `epoch`, and starts at a position that another loader gave."""
@@ -83,23 +85,32 @@ class Source:
 
     def open(self, position: Position | None) -> Reader:
         """Start a pass, afresh or from `position`."""
-        left_over, self._left_over = self._left_over, None
-        numbers_before = {} if left_over is None else loaders.numbers_in(left_over[0])
+        (iterator, batches), self._left_over = self._left_over, (None, [])
+        numbers_before = _numbers_in(iterator)
         reader = self._open(position)
-        if left_over is not None and self._goes_on_from_last_pass(position):
-            iterator, batches = left_over
-            if reader.iterator is iterator and not loaders.was_rewound(
-                iterator, self.loader, numbers_before
-            ):
-                reader.put_back(*batches)
+        seeks = position is not None and (self.resumable or position.exhausted)
+        goes_on = reader.iterator is iterator and not seeks
+        if goes_on and not self._has_rewound(iterator, numbers_before):
+            reader.put_back(*batches)
         reader.expect(self.length())
         for earlier in list(self._open_readers):  # one atomic copy, as threads may open others
-            earlier.give_way_to(reader)
+            earlier.iterator_reused |= earlier.iterator is reader.iterator
         self._open_readers.add(reader)
         return reader
 
-    def _goes_on_from_last_pass(self, position: Position | None) -> bool:
-        return position is None or not (self.resumable or position.exhausted)
+    def _has_rewound(self, iterator: Any, numbers_before: dict[str, int]) -> bool:
+        """Whether `iter(loader)` started afresh, though it returned the last pass's iterator.
+
+        A generator or a built-in iterator cannot. Any other is taken to, if the loader's `__iter__`
+        uses some name other than that of a number which just went up by one. So
+        `self.index = 0; return self` rewinds, and `self.passes += 1; return self` does not.
+        """
+        code = getattr(getattr(type(self.loader), "__iter__", None), "__code__", None)
+        if code is None or type(iterator).__module__ in ("builtins", "itertools"):
+            return False
+        now = _numbers_in(iterator)
+        counters = {name for name, old in numbers_before.items() if now.get(name) == old + 1}
+        return not counters.issuperset(code.co_names)
 
     def note_finished(self, reader: Reader) -> None:
         """A loop has read `reader` to its end."""
@@ -123,6 +134,11 @@ class Source:
             return Reader(iter(()), taken=self.length() or 0)
         return Reader(iter(self.loader))
 
+    def _own_batches_before(self, position: Position | None) -> int:
+        """The position's index without the filler that a short rank may have been given."""
+        index, length = 0 if position is None else position.index, self.length()
+        return index if length is None else min(index, length)
+
     def close(self, reader: Reader) -> None:
         """The loop over `reader` has ended or been left."""
         self._open_readers.discard(reader)
@@ -130,17 +146,19 @@ class Source:
         #     train = wrap((batch for batch in batches), steps=4)
         #     for batch in train: break
         #     for batch in train: ...
+        # Only an iterator that the loader holds can come again. Another must free its workers.
         if batches := reader.close():
-            if loaders.outlives_its_pass(reader.iterator, self.loader):
+            held = self.loader, *getattr(self.loader, "__dict__", {}).values()
+            if any(each is reader.iterator for each in held):
                 self._left_over = reader.iterator, batches
         self._has_yielded |= reader.taken > 0
 
     def any_batch(self) -> Any:
         """A batch to use as filler, for a rank that resumed with none left; END if it has none."""
         with _randomness.forked():
-            before = order.generator_states(self.loader)
+            before = loaders.generator_states(self.loader)
             batch = next(iter(self.loader), END)
-            order.restore_randomness(self.loader, before)
+            loaders.restore_randomness(self.loader, before)
         return batch
 
     def count(self, batch: Any, reader: Reader) -> int | str:
@@ -173,7 +191,7 @@ class SequenceSource(Source):
 
     @override
     def prepare(self, position: Position | None, epoch: int) -> None:
-        if position is not None and position.index and not loaders.loops_by_index(self.loader):
+        if position is not None and position.index and not _loops_by_index(self.loader):
             warn(
                 f"{type(self.loader).__name__} has an __iter__ of its own. If that shuffles, its "
                 "order could not be repeated, and the rest of this pass will repeat some samples "
@@ -182,9 +200,8 @@ class SequenceSource(Source):
 
     @override
     def _open(self, position: Position | None) -> Reader:
-        length = len(self.loader)
-        start = 0 if position is None else min(position.index, length)
-        if loaders.loops_by_index(self.loader):
+        start, length = self._own_batches_before(position), len(self.loader)
+        if _loops_by_index(self.loader):
             return Reader(map(self.loader.__getitem__, range(start, length)), taken=start)
         reader = Reader(iter(self.loader), taken=start)
         reader.pass_over(start)
@@ -211,3 +228,14 @@ def _cuts_equal_batches(batch_sampler: Any) -> bool:
     """torchdata's subclass keeps the name and the sizes. One that packs samples is named for it."""
     named_so = type(batch_sampler).__name__ == "BatchSampler"
     return named_so and isinstance(batch_sampler, BatchSampler)
+
+
+def _loops_by_index(sequence: Any) -> bool:
+    """Whether it has no `__iter__`, or has it from Python, torch or NumPy."""
+    owner = next((kind for kind in type(sequence).__mro__ if "__iter__" in vars(kind)), list)
+    return owner.__module__.partition(".")[0] in ("builtins", "collections", "numpy", "torch")
+
+
+def _numbers_in(iterator: Any) -> dict[str, int]:
+    fields = getattr(iterator, "__dict__", {})
+    return {name: value for name, value in fields.items() if type(value) is int}

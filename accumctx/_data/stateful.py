@@ -13,11 +13,9 @@ from typing_extensions import override
 
 from .. import _randomness
 from .._errors import warn
-from .._guesses import loaders
 from .._world import world
-from . import order
-from .position import Position, SourceState
-from .reader import END, Reader
+from . import loaders
+from .reader import END, Position, Reader, SourceState
 from .sources import Source
 
 
@@ -47,7 +45,7 @@ class StatefulSource(Source):
         # Each pass loads it again, as an evaluation may come first. This reports a fault early.
         if position is not None and position.source_state is not None:
             self._load_state(position.source_state)
-            if loaders.state_omits_order(self.loader) and _order_matters(self.loader, position):
+            if _state_loses_order(self.loader, position):
                 warn(
                     "This loader's own state leaves out how its sampler shuffled, so the order "
                     "could not be repeated, and samples may be repeated or missed. Use a plain "
@@ -72,8 +70,7 @@ class StatefulSource(Source):
     @override
     def _open(self, position: Position | None) -> Reader:
         if position is None or position.source_state is None:
-            length, index = self.length(), 0 if position is None else position.index
-            reader = self._read(taken=min(index, length or index))
+            reader = self._read(taken=self._own_batches_before(position))
             reader.pass_over(reader.taken)
             return reader
         state = position.source_state
@@ -81,7 +78,7 @@ class StatefulSource(Source):
             return self._resume(position, state)
         if world()[1] > 1:
             self._fetch_filler()
-        with order.at_epochs(self.loader, state["epochs"]):
+        with loaders.at_epochs(self.loader, state["epochs"]):
             return self._resume(position, state)
 
     def _fetch_filler(self) -> None:
@@ -93,13 +90,16 @@ class StatefulSource(Source):
     def _load_state(self, state: SourceState) -> None:
         own = _copy_to_load(state)  # it may keep and change it
         self.loader.load_state_dict(own)
-        order.restore_pass_count(self.loader, state)
-        refresh_cached_state(self.loader, own)
+        loaders.restore_pass_count(self.loader, state)
+        # Accelerate's `state_dict` returns a field that a load leaves as it was.
+        if "dl_state_dict" in getattr(self.loader, "__dict__", ()):
+            vars(self.loader)["dl_state_dict"] = copy.deepcopy(own)
 
     def _resume(self, position: Position, state: SourceState) -> Reader:
-        length, loader = self.length(), self.loader
-        finished = position.exhausted
-        if position.index and not finished and loaders.is_state_of_finished_pass(state["state"]):
+        loader, finished = self.loader, position.exhausted
+        # torchdata's mark. Accelerate reads ahead, and so sets it on the last batch already.
+        marked = isinstance(own := state["state"], dict) and own.get("_iterator_finished") is True
+        if position.index and marked and not finished:
             finished = True
             if "passes" in state:  # it would have counted this one on being asked for more
                 state = {**state, "passes": state["passes"] + 1}
@@ -109,25 +109,25 @@ class StatefulSource(Source):
                 # torchdata loads lazily, and draws a seed when it does.
                 loaders.innermost(loader).state_dict()
         if finished:
-            return Reader(iter(()), lambda note: state, taken=length or 0)
+            return Reader(iter(()), lambda note: state, taken=self.length() or 0)
 
         # In mid-pass, the saved run had already drawn the seed that `iter()` draws.
         with _randomness.forked() if position.begun else nullcontext():
-            reader = self._read(taken=min(position.index, length or position.index))
+            reader = self._read(taken=self._own_batches_before(position))
             if position.index and loaders.stood_in_for(loader) is not None:
                 reader.read_first()  # a stand-in calls that `iter()` only now
         if not position.begun:
-            reader.keep_start_state()
+            reader.start_state = reader.snapshot()
         if reader.read_first():  # a lazy sampler starts only now, while it is at the saved epoch
             return reader
         if position.index:  # the state was saved on the pass's last batch
-            reader.mark_exhausted()
+            reader.exhausted = True
             return reader
 
         # Some loaders take the state of a finished pass to mean one more, empty, pass.
         with _randomness.forked():
             reader = self._read(taken=0)
-        reader.keep_start_state()
+        reader.start_state = reader.snapshot()
         reader.read_first()
         return reader
 
@@ -145,7 +145,7 @@ class StatefulSource(Source):
             epochs = loaders.sampler_epochs(loader)
             on_cpu = [tensor.is_cpu for tensor in tensors]
             places = {} if on_cpu == _like_generator_states(tensors) else {"on_cpu": on_cpu}
-            return {"state": state, "epochs": epochs, **order.pass_count(loader), **places}
+            return {"state": state, "epochs": epochs, **loaders.pass_count(loader), **places}
 
         return Reader(iterator, snapshot, taken)
 
@@ -182,17 +182,18 @@ def _copy_to_load(state: SourceState) -> Any:
     return copy.deepcopy(own, replacements) if replacements else own
 
 
-def _order_matters(loader: Any, position: Position) -> bool:
-    """Not where the next order is yet to be drawn, from the loop's own randomness."""
-    if loaders.generators(loader):
-        return True
-    return position.begun and position.index != loaders.trusted_length(loader)
+def _state_loses_order(loader: Any, position: Position) -> bool:
+    """Whether torchdata's loader has one of torch's random samplers, which save nothing.
 
-
-def refresh_cached_state(loader: object, state: Any) -> None:
-    """Accelerate's `state_dict` returns a field that a load leaves as it was."""
-    if "dl_state_dict" in getattr(loader, "__dict__", ()):
-        vars(loader)["dl_state_dict"] = copy.deepcopy(state)
+    Accelerate builds such a loader from `shuffle=True`. It does no harm where the next order is
+    yet to be drawn, from the loop's own randomness.
+    """
+    if not (loaders.is_map_style(loader) and hasattr(loader, "next_iter_state")):
+        return False
+    if type(loaders.samplers(loader)[-1]) not in loaders.RANDOM_SAMPLERS:
+        return False
+    in_mid_pass = position.begun and position.index != loaders.trusted_length(loader)
+    return in_mid_pass or bool(loaders.generators(loader))
 
 
 def point_state_at(loader: object, iterator: Any) -> None:

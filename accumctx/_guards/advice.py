@@ -10,8 +10,8 @@ from torch.utils.data import DistributedSampler
 from .._core.accumulator import Accumulator
 from .._core.passes import Pass
 from .._core.rules import Slot
+from .._data import samplers
 from .._errors import warn
-from .._guesses.loaders import samplers
 from .._norms import batch_norms
 from .._torch import HALVES
 

@@ -149,7 +149,7 @@ def test_a_scalers_overflow_flags():
 
 def test_dataloader_internals():
     loader = DataLoader(range(3), collate_fn=list, num_workers=1, persistent_workers=True)
-    assert list(map_style.index_sampler(loader)) == [[0], [1], [2]]
+    assert list(loader._index_sampler) == [[0], [1], [2]]
     assert not map_style.has_live_workers(loader)
     for new_workers in (True, False):
         assert list(map_style.iterate_with(loader, [[2, 0]], new_workers=new_workers)) == [[2, 0]]

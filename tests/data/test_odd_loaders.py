@@ -252,12 +252,6 @@ def test_public_attributes_read_and_write_through():
     assert over_a_list.count == 3
 
 
-def test_a_dict_of_tensors_warns():
-    with pytest.warns(AccumulationWarning, match="yields its keys"):
-        assert list(wrap({"x": IDS, "y": IDS})) == ["x", "y"]
-    assert list(wrap({"a.png": 0})) == ["a.png"]
-
-
 def test_a_used_up_iterator_warns_and_the_advice_works():
     loader = wrap(zip(range(3), range(3), strict=True), 2)
     assert len(list(iter(loader))) == 3

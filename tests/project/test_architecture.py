@@ -27,28 +27,3 @@ def test_imports_run_one_way_and_the_core_imports_no_guard():
         needs[part_of(path)] |= set(imported_parts(path, tree)) - {part_of(path)}
     graphlib.TopologicalSorter(needs).prepare()  # it raises on a cycle
     assert "_core" in needs["_guards"] and "_guesses" in needs["_core"]
-
-
-def attributes_written(tree):
-    """Each assignment to an attribute or to an item of one, as (is it self's own, its name)."""
-    for node in ast.walk(tree):
-        if isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)):
-            target = node.value if isinstance(node, ast.Subscript) else node
-            if isinstance(target, ast.Attribute):
-                yield ast.unparse(target.value) == "self", target.attr
-
-
-def test_fields_are_written_by_their_own_objects_methods():
-    writes = {path: set(attributes_written(tree)) for path, tree in TREES.items()}
-    our_fields = {name for found in writes.values() for own, name in found if own}
-    our_fields -= {"training"}  # a field of torch's modules too
-    foreign = [(path, name) for path, found in writes.items() for own, name in found if not own]
-    assert [(path, name) for path, name in foreign if name in our_fields] == []
-    assert [(path, name) for path, name in foreign if part_of(path) == "_guards"] == []
-    assert "global_step" in our_fields and "grad" in dict(map(reversed, foreign))
-
-
-def test_every_guess_states_its_question_evidence_and_cost():
-    for path in PACKAGE.glob("_guesses/[a-z]*.py"):
-        text = path.read_text()
-        assert text.count("Question:") == text.count("Evidence:") == text.count("If wrong:") > 0

@@ -1,0 +1,196 @@
+"""What kind of thing a user's loader is, and what it draws its order from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import data
+from torch.utils.data import DataLoader, IterableDataset
+
+from .. import _randomness
+from .reader import SourceState
+
+RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_MAX_NESTED_SAMPLERS = 4  # the limit also ends reference cycles
+_PASS_COUNTERS = ("iteration", "_num_iter_calls")  # Accelerate's and Fabric's
+
+
+# The kind of loader
+
+
+def stood_in_for(loader: Any) -> DataLoader[Any] | None:
+    """The DataLoader whose batches this loader hands on, if it is a stand-in for one.
+
+    A stand-in claims that one's class as its own, as Accelerate's prepared loaders do, or has a
+    copy of its fields, as Fabric's have. A wrapper that merely holds one may regroup its batches.
+    """
+    if issubclass(type(loader), DataLoader):
+        return None
+    fields = getattr(loader, "__dict__", {})
+    for held in fields.values():
+        if isinstance(held, DataLoader):
+            copied = {"dataset", "sampler", "batch_sampler", "_dataset_kind"} <= fields.keys()
+            if copied or loader.__class__ is held.__class__:
+                return held
+    return None
+
+
+def innermost(loader: Any) -> Any:
+    """The loader itself or, through any stand-ins, the DataLoader that does the loading."""
+    held = stood_in_for(loader)
+    return loader if held is None else innermost(held)
+
+
+def is_map_style(loader: Any) -> bool:
+    """Whether it is a DataLoader, or a stand-in, whose batches its samplers name."""
+    loader = innermost(loader)
+    if not (isinstance(loader, DataLoader) and hasattr(loader, "in_order")):
+        return False  # a subclass need not have called DataLoader.__init__
+    return not isinstance(loader.dataset, IterableDataset)
+
+
+def is_sequence(loader: Any) -> bool:
+    """Whether it is a fixed number of ready-made batches, as a list or a dataset of them is."""
+    if isinstance(loader, (Sequence, Tensor)) or hasattr(loader, "__array_interface__"):
+        return True
+    return isinstance(loader, Sized) and not isinstance(loader, (Iterable, Mapping))
+
+
+def has_own_state(loader: Any) -> bool:
+    """Whether the loader can save and restore its place by itself.
+
+    Accelerate's loaders always have both methods, but only pass the calls on. A trial call would
+    not do, since it makes a StatefulDataLoader draw its order.
+    """
+    names = "state_dict", "load_state_dict"
+    return all(hasattr(each, name) for each in (loader, innermost(loader)) for name in names)
+
+
+def trusted_length(loader: Any) -> int | None:
+    """The batches in a pass, or None if only reading will tell.
+
+    Other lengths are often estimates: an IterableDataset's ignores that each worker ends on a
+    short batch.
+    """
+    return working_length(loader) if is_map_style(loader) or is_sequence(loader) else None
+
+
+def working_length(thing: Any) -> int | None:
+    """`len(thing)`, or None. Samplers and datasets refuse it with errors of every kind."""
+    try:
+        return len(thing)
+    except Exception:
+        return None
+
+
+def follows_its_sampler(loader: Any) -> bool:
+    """Whether this DataLoader would load the indices of a sampler put in place of its own."""
+    return type(loader).__iter__ is DataLoader.__iter__
+
+
+# What decides its order
+
+
+def samplers(loader: Any) -> list[Any]:
+    """The objects that decide the loader's order, outermost first.
+
+    Behind a stand-in, a sampler that shares batches out among ranks keeps the next one as its
+    `batch_sampler`.
+    """
+    found = _sampler_chain(loader)
+    if found and stood_in_for(loader) is not None:
+        found += _sampler_chain(found[-1])
+    return found
+
+
+def _sampler_chain(owner: Any) -> list[Any]:
+    found: list[Any] = []
+    sampler = getattr(owner, "batch_sampler", None)
+    if sampler is None:
+        sampler = getattr(owner, "sampler", None)
+    while sampler is not None and len(found) < _MAX_NESTED_SAMPLERS:
+        found.append(sampler)
+        sampler = getattr(sampler, "sampler", None)
+    return found
+
+
+def _pass_counter(loader: Any) -> str | None:
+    """The attribute in which a stand-in counts its passes, to set its samplers' epoch."""
+    if stood_in_for(loader) is None:
+        return None
+    return next((name for name in _PASS_COUNTERS if type(vars(loader).get(name)) is int), None)
+
+
+def generators(loader: Any) -> list[torch.Generator]:
+    """The loader's and its samplers' own random generators."""
+    candidates = [getattr(owner, "generator", None) for owner in (loader, *samplers(loader))]
+    return [found for found in candidates if isinstance(found, torch.Generator)]
+
+
+def sampler_epochs(loader: Any) -> list[int | None]:
+    """What `set_epoch` last gave each sampler, if it keeps that as DistributedSampler does."""
+    found = [getattr(sampler, "epoch", None) for sampler in samplers(loader)]
+    return [epoch if type(epoch) is int else None for epoch in found]
+
+
+def order_settings(loader: Any) -> dict[str, Any]:
+    """What decides a map-style loader's samples at a position. Checkpoints hold these keys."""
+    dataset, chain = loader.dataset, _sampler_chain(loader)
+    seeds = [getattr(sampler, "seed", None) for sampler in chain]
+    return {
+        "dataset size": working_length(dataset),
+        "batch_size": loader.batch_size,
+        "sampler": type(chain[-1]).__name__,
+        "sampler seed": [seed for seed in seeds if type(seed) is int],
+        "sampler shuffle": getattr(chain[-1], "shuffle", None) is True,
+    }
+
+
+# Saving and restoring that order
+
+
+def generator_states(loader: Any) -> SourceState:
+    """The states of the loader's and its samplers' own generators, and its count of passes."""
+    states = [generator.get_state() for generator in generators(loader)]
+    return {"generators": states, **pass_count(loader)}
+
+
+def pass_count(loader: Any) -> SourceState:
+    """Under "passes", the epoch that the loader itself will give its samplers, if it does so."""
+    counter = _pass_counter(loader)
+    return {} if counter is None else {"passes": getattr(loader, counter)}
+
+
+def restore_pass_count(loader: Any, state: SourceState) -> None:
+    if "passes" in state and (counter := _pass_counter(loader)) is not None:
+        setattr(loader, counter, state["passes"])
+
+
+def restore_randomness(loader: Any, state: SourceState) -> None:
+    """Set whichever generators `state` holds: the loader's own, the global ones, or both."""
+    saved_states = state.get("generators", ())
+    for generator, saved in zip(generators(loader), saved_states, strict=False):
+        generator.set_state(saved.cpu())  # torch.load(map_location=) may have moved it
+    restore_pass_count(loader, state)
+    _randomness.set_state(state)
+
+
+@contextmanager
+def at_epochs(loader: Any, epochs: list[int | None]) -> Iterator[None]:
+    """Put the samplers at `epochs`, and afterwards back at those that the loop had set."""
+    before = sampler_epochs(loader)
+    _set_epochs(loader, epochs)
+    try:
+        yield
+    finally:
+        _set_epochs(loader, before)
+
+
+def _set_epochs(loader: Any, epochs: list[int | None]) -> None:
+    for sampler, epoch in zip(samplers(loader), epochs, strict=False):
+        if epoch is not None and hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
