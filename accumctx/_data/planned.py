@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from .. import _randomness
-from .._errors import AccumulationError, warn
+from .._errors import AccumulationError
 from .._sampler import Planned, WindowSampler
 from . import loaders
 from .reader import Failure, Position, Reader, SourceState
@@ -166,10 +166,11 @@ def window_sampler_of(loader: Any) -> WindowSampler | None:
                 _check_window_ends_survive(holder, batched_again=depth > 0)
                 return sampler
     if _hides_window_sampler(loader):
-        warn(
+        raise AccumulationError(
             f"This {type(loader).__name__} reads from a WindowSampler that wrap() cannot follow, "
-            "so window_size is ignored and the order never changes. Wrap the DataLoader itself, "
-            "and change its batches inside the loop."
+            "so its windows would be ignored and its order would never change. Wrap the DataLoader "
+            "itself, and change its batches, or fetch another loader's, inside the loop. A "
+            "prefetcher may stand between them if it keeps the DataLoader in an attribute."
         )
     return None
 

@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from .. import _randomness
 from .._batches.counting import count_samples, count_stacked
-from .._errors import warn
+from .._errors import AccumulationError, warn
 from . import loaders
 from .reader import END, Position, Reader, SourceState
 
@@ -36,6 +36,7 @@ class Source:
         # An iterator that a pass left, and the batch that was read ahead from it; see `close`.
         self._left_over: tuple[Any, list[Any]] = None, []
         self._has_yielded = False
+        self._used_up = False  # it has yielded, and a pass has since seen its end
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no open readers: they belong to loops over the original."""
@@ -114,13 +115,16 @@ class Source:
 
     def note_finished(self, reader: Reader) -> None:
         """A loop has read `reader` to its end."""
-        used_up = self._has_yielded and not reader.taken and reader.iterator is self.loader
-        if used_up and len(self._open_readers) == 1:  # a nested pass has an error of its own
-            warn(
-                f"This pass had no batches: a {type(self.loader).__name__} can be read only "
-                "once, and an earlier pass used it up. Give each pass a new one, as in "
-                "`train.loader = zip(a, b)`."
-            )
+        # A pass after a `break` may well be the one that finds the end, and a nested pass has an
+        # error of its own. A loader that rewinds itself may just have nothing for this pass.
+        if self._used_up and not reader.taken and len(self._open_readers) == 1:
+            if reader.iterator is self.loader and not self._has_rewound(self.loader, {}):
+                raise AccumulationError(
+                    "This pass has no batches, so it would train nothing: a "
+                    f"{type(self.loader).__name__} can be read only once, and an earlier pass used "
+                    "it up. Wrap the DataLoader itself, or give each pass a new iterator, as in "
+                    "`train.loader = zip(a, b)`."
+                )
 
     def note_training(self, position: Position | None) -> None:
         """The pass that is read from `position` is being trained on, so it is no evaluation."""
@@ -152,6 +156,7 @@ class Source:
             if any(each is reader.iterator for each in held):
                 self._left_over = reader.iterator, batches
         self._has_yielded |= reader.taken > 0
+        self._used_up = self._has_yielded and reader.exhausted
 
     def any_batch(self) -> Any:
         """A batch to use as filler, for a rank that resumed with none left; END if it has none."""

@@ -23,7 +23,10 @@ from tests.support.loaders import StatefulStream
 from tests.support.oracle import (
     assert_same,
     big_batch,
+    chunked,
     make_batches,
+    make_data,
+    make_loader,
     make_model,
     sgd,
     train,
@@ -252,13 +255,68 @@ def test_public_attributes_read_and_write_through():
     assert over_a_list.count == 3
 
 
-def test_a_used_up_iterator_warns_and_the_advice_works():
-    loader = wrap(zip(range(3), range(3), strict=True), 2)
-    assert len(list(iter(loader))) == 3
-    with pytest.warns(AccumulationWarning, match=r"train.loader = zip\(a, b\)"):
-        assert list(iter(loader)) == []
-    loader.loader = zip(range(3), range(3), strict=True)
-    assert len(list(iter(loader))) == 3
+class ReadOnce:
+    def __init__(self, batches):
+        self.batches = iter(batches)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
+@by_name(
+    "once",
+    {
+        "generator": lambda loader: (batch for batch in loader),
+        "map": lambda loader: map(tuple, loader),
+        "iter": iter,
+        "class": ReadOnce,
+    },
+)
+@pytest.mark.parametrize("tail", ["step", "carry"])
+def test_a_used_up_iterator_raises_and_the_advice_works(once, tail):
+    inner, model = make_loader(8, 2), make_model()
+    loader, optimizer = wrap(once(inner), 2, tail=tail), sgd(model)
+
+    def one_pass():
+        for batch in loader:
+            train_on(model, loader, batch, optimizer)
+
+    one_pass()
+    for _ in range(2):
+        with pytest.raises(AccumulationError, match=r"only once.*train.loader = zip\(a, b\)"):
+            one_pass()
+    loader.loader = once(inner)
+    one_pass()
+    assert_same(model, big_batch(chunked(inner, 2) * 2))
+    assert loader.state.epoch == 2
+
+
+def test_the_pass_that_finds_a_generators_end_may_be_empty():
+    loader = wrap((n for n in range(4)), 2)
+    assert [list(itertools.islice(loader, 2)) for _ in range(3)] == [[0, 1], [2, 3], []]
+    with pytest.raises(AccumulationError, match="only once"):
+        next(iter(loader))
+
+
+def test_an_iterator_that_never_had_a_batch_is_not_used_up():
+    loader = wrap(iter([]), 2)
+    assert list(iter(loader)) == list(iter(loader)) == []
+
+
+def test_an_iterator_that_rewinds_itself_may_have_an_empty_pass():
+    class Rounds(ReadOnce):
+        def __init__(self, *rounds):
+            self.rounds = iter(rounds)
+
+        def __iter__(self):
+            self.batches = iter(next(self.rounds))
+            return self
+
+    loader = wrap(Rounds([0, 1], [], [2]), 2)
+    assert [list(iter(loader)) for _ in range(3)] == [[0, 1], [], [2]]
 
 
 def passed_on(loader):
@@ -275,10 +333,30 @@ def passed_on(loader):
         "iter": iter,
     },
 )
-def test_a_hidden_window_sampler_warns(hide):
-    with pytest.warns(AccumulationWarning, match="window_size is ignored"):
+def test_a_hidden_window_sampler_raises(hide):
+    with pytest.raises(AccumulationError, match="reads from a WindowSampler.*Wrap the DataLoader"):
         wrap(hide(DataLoader(IDS, batch_sampler=WindowSampler(8, 4, batch_size=2))))
-    wrap(hide(DataLoader(IDS, 2)))
+    assert next(iter(wrap(hide(DataLoader(IDS, 2))))) is not None
+
+
+def test_a_window_sampler_that_another_wrapped_loader_follows_is_not_hidden():
+    inner = wrap(DataLoader(IDS, batch_sampler=WindowSampler(8, 4, batch_size=2, shuffle=False)))
+    assert torch.cat(list(iter(wrap(batch for batch in inner)))).equal(IDS)
+
+
+def test_a_prefetcher_that_holds_the_loader_follows_its_window_sampler():
+    class Prefetcher(ReadOnce):
+        def __init__(self, loader):
+            self.loader = loader
+
+        def __iter__(self):
+            self.batches = iter(list(self.loader))
+            return self
+
+    data = make_data(8)
+    sampler = WindowSampler(data, 5, batch_size=2, shuffle=False)
+    loader = wrap(Prefetcher(DataLoader(data, batch_sampler=sampler)))
+    assert_same(train(loader, 2), big_batch([[data[:5]], [data[5:]]] * 2))
 
 
 def test_an_evaluation_does_not_copy_the_loaders_state_for_each_window():
