@@ -95,7 +95,9 @@ class PlannedSource(Source):
 
     @override
     def note_training(self, position: Position | None) -> None:
-        self.sampler._advance_past(self.epoch_at(position))  # the next pass gets a new order
+        # The next pass gets a new order, unless `set_epoch` has already chosen one.
+        if self.sampler._epoch == self.epoch_at(position):
+            self.sampler._epoch += 1
 
     @override
     def fingerprint(self, position: Position | None) -> tuple[int, int, int]:

@@ -18,7 +18,7 @@ from torch.utils.data import Sampler
 from .._errors import integer
 from .._world import world
 from . import packing
-from .lengths import as_lengths
+from .packing import as_lengths
 
 
 class Planned(NamedTuple):
@@ -146,11 +146,6 @@ class WindowSampler(Sampler[list[int]]):
         if self._window_tokens is None:
             return "window_size", self._window_size
         return "window_tokens", self._window_tokens
-
-    def _advance_past(self, epoch: int) -> None:
-        """Move on from `epoch`, unless `set_epoch` has already chosen another."""
-        if self._epoch == epoch:
-            self._epoch += 1
 
     @contextmanager
     def _following(self, plan: Iterator[list[int]]) -> Iterator[None]:
