@@ -63,8 +63,7 @@ def check(
     """
     # These rest on private parts of torch. If one of those moves, only `check` should fail.
     from .diagnosis import explain, split_error, tolerance_for
-    from .restoring import frozen_base
-    from .trials import Trial
+    from .trials import Trial, frozen_base
 
     size, items = integer("batch_size", batch_size), _as_list(samples)
     micro_batches = [items[start : start + size] for start in range(0, len(items), size)]

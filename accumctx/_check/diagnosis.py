@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from .._guards.advice import BATCH_NORM_REMEDY, listed
-from .trials import Trial
-from .widening import model_in_float64
+from .trials import Trial, model_in_float64
 
 # Coarsest first. Each is well above what rounding gives a correct model with a short window.
 _TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4, torch.float64: 1e-9}

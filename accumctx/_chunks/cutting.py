@@ -11,7 +11,7 @@ from .._batches import fields_of, rebuilt
 from .._batches.rows import Layout, find_rows
 from .._errors import integer
 from .._sampler import packing
-from .._sampler.lengths import as_lengths
+from .._sampler.packing import as_lengths
 
 Rows = list[int]
 

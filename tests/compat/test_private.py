@@ -10,8 +10,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from accumctx import _torch
-from accumctx._check.observer import argument_names
-from accumctx._check.widening import WideBase, batch_in_float64
+from accumctx._check.trials import WideBase, argument_names, batch_in_float64
 from accumctx._core.model import survey
 from accumctx._core.optimizers import note_optimizer_called
 from accumctx._core.scalers import overflow_flags
