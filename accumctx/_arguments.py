@@ -5,21 +5,30 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
-from collections.abc import Iterable, Mapping
-from typing import Any, SupportsFloat, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, SupportsFloat, cast
 
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ._batches import is_array
-from ._core.metrics import Metric
-from ._core.model import Model, Part
-from ._core.optimizers import Update
-from ._core.window import Options
 from ._errors import AccumulationError
+from ._metrics import Metric
+from ._model import Model, Part
 from ._torch import HALVES, whole
+from ._window import Options
+
+
+class Update(NamedTuple):
+    """The checked arguments of `micro.step` or `loader.gate`."""
+
+    optimizers: Sequence[Optimizer]
+    schedulers: Sequence[Any]
+    max_grad_norm: float | None
+    skip_nonfinite: bool
 
 
 def as_parts(model: Any) -> list[Part]:
@@ -45,6 +54,12 @@ def as_options(scaler: Any, sync_every_batch: Any, sum_dtype: Any) -> Options:
 
 def as_weight(weight: Any) -> float:
     """A number, or a one-element tensor or array, as a float of 0 or more."""
+    if isinstance(weight, Tensor) and weight.requires_grad:
+        raise ValueError(
+            "weight requires grad, but it is taken as a constant, so the update would not be the "
+            "big batch's. If it is a second loss, add the two up. If the loss is divided by it, "
+            "divide by weight.detach() and pass that."
+        )
     value: Any = weight.item() if type(weight) is Tensor and not weight.ndim else weight
     if type(value) is not int and type(value) is not float:
         if is_array(value):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import enum
+import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
@@ -10,10 +11,11 @@ from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from typing_extensions import Self
 
-from . import _gate
+from . import _gate, _step
 from ._arguments import (
     as_inputs,
     as_loss,
@@ -24,20 +26,27 @@ from ._arguments import (
     as_weight,
 )
 from ._buffers import SavedValues
-from ._chunks.block import ONE_BACKWARD, ChunkedBlock
+from ._chunks import ONE_BACKWARD, ChunkedBlock
 from ._chunks.cutting import Caps
-from ._core import endings, step
-from ._core.metrics import Metric, weighed
-from ._core.passes import TRAINED_ON
-from ._core.window import CLOSED, Options, Term
 from ._errors import AccumulationError, integer
+from ._guards import blocks, gradients
 from ._loader import AccumulationLoader
-from ._torch import HALVES
+from ._metrics import Metric, weighed
+from ._passes import Pass, Turn
+from ._scalers import overflow_flags
+from ._torch import HALVES, leaves_of
+from ._window import Options, Term, Window
 
 Batch = TypeVar("Batch")
 Outputs = TypeVar("Outputs")
 
 _DEFAULT_OPTIONS = Options()
+_NO_NAMES: frozenset[str] = frozenset()
+_outside_graphs: Any = torch.compiler.disable
+_NOT_ENTERED = (
+    "This block has not been entered, so it has no batch. Write "
+    "`with accumulate(model, loader) as micro:`."
+)
 _STALE = (
     "The loader has moved on from this MicroBatch's batch, so it would act on the wrong window. "
     "Finish with a micro-batch before taking the next batch; to prefetch, put wrap() outside the "
@@ -82,94 +91,114 @@ def accumulate(
             f"{type(loader).__name__}. Write `loader = wrap(loader, steps)`, iterate over that, "
             "and pass it here (not a progress bar around it)."
         )
-    if scaler is None and sync_every_batch is None and sum_dtype is None:
-        return MicroBatch(model, loader, _DEFAULT_OPTIONS)
-    return MicroBatch(model, loader, as_options(scaler, sync_every_batch, sum_dtype))
-
-
-class _BlockPhase(enum.Enum):
-    """NEW -> INSIDE -> LEFT. In either of the last two it goes stale when the loader moves on."""
-
-    NEW = enum.auto()
-    INSIDE = enum.auto()
-    LEFT = enum.auto()
-
-
-_NEW, _INSIDE, _LEFT = _BlockPhase
+    options = _DEFAULT_OPTIONS
+    if scaler is not None or sync_every_batch is not None or sum_dtype is not None:
+        options = as_options(scaler, sync_every_batch, sum_dtype)
+    if is_dynamo_compiling():
+        block: MicroBatch = _outside_graphs(_uncompiled_block)(model, loader, options)
+        return block
+    return MicroBatch(model, loader, options)
 
 
 class MicroBatch:
     """What `accumulate` yields. It stays usable until the loader's next batch."""
 
-    # Defaults stand on the class, so that a block pays only for what differs.
-    _phase = _NEW
-    _weight: float | None = None  # set by the first backward
-    _may_reduce = False  # a backward in this block may average over ranks
-    _switches: ExitStack | None = None  # closing it puts the wrappers' sync switches back
-    _statistics: SavedValues | None = None
-    _chunks: ChunkedBlock | None = None
-    _metric_names: frozenset[str] = frozenset()
-
     def __init__(self, model: Any, loader: AccumulationLoader[Any], options: Options) -> None:
         self._run = loader._run
-        self._arguments: Any = model, options
+        self._arguments: Any = model, options  # until it is entered
+        self._place: tuple[Pass, Turn, Window] | None = None  # from then on
+        self._is_inside = False
+        self._weight: float | None = None  # set by the first backward
+        self._was_empty = True  # its window, before that backward
+        self._own_graphs = 0  # backwards that gave their weight, and kept no graph
+        self._metric_names: frozenset[str] = _NO_NAMES
+        self._undo: ExitStack | None = None  # closing it puts the wrappers' sync switches back
+        self._statistics: SavedValues | None = None
+        self._chunks: ChunkedBlock | None = None
 
     def __enter__(self) -> Self:
         if self._arguments is None:
             raise AccumulationError(
                 "A block can be entered once. Call accumulate() for each batch."
             )
-        run, (model, options), self._arguments = self._run, self._arguments, None
-        accumulator = run.accumulators.get(id(model))
-        if accumulator is None:
-            accumulator = run.accumulator_for(as_parts(model), options)
-        pass_, turn = run.place_block(accumulator, options)
-        self._accumulator, self._window = accumulator, accumulator.window
-        self._pass, self._turn = pass_, turn
-        run.guards.block_entered(run, accumulator, turn, options)
-        if accumulator.model.norms:  # weight 0 is known only after the forward has moved them
-            self._statistics = SavedValues(accumulator.model.statistics())
-        if accumulator.model.replicas.adapters:
-            self._set_sync(turn.slot.closing)
-        accumulator.enter_block(pass_, turn)
-        self._phase = _INSIDE
+        run, (given, options), self._arguments = self._run, self._arguments, None
+        window = run.windows.get(id(given))
+        if window is None:
+            window = run.window_of(as_parts(given), options)
+            _step.listen_to_steps()
+        model = window.model
+        if run.visitors or run.training is None or not run.training.running:
+            if (skipped := run.find_pass(model)) is not None:
+                _step.leave_closing_batch(run, skipped)
+        self._place = _, turn, window = run.place_block(model, options)
+
+        if model.norms:  # weight 0 is known only after the forward has moved them
+            self._statistics = SavedValues(model.statistics())
+        if model.replicas.adapters:
+            sync = options.sync_every_batch
+            model.replicas.start_block(turn.closing, sync, turn.interrupted, self._stack())
+        if len(run.windows) > 1 and model.history.is_new and turn.closing and window.begun:
+            run.advice.watch_stepped_models(run.windows.values(), turn, self._stack())
+        # Casts cached by an enclosing autocast may be of old weights, or from a no_grad evaluation.
+        torch.clear_autocast_cache()
+        turn.blocks.append(model.key)
+        turn.open_blocks += 1
+        turn.interrupted, self._is_inside = False, True
         return self
 
-    def _set_sync(self, closing: bool) -> None:
-        run, replicas = self._run, self._accumulator.model.replicas
-        self._switches = ExitStack()
-        syncs = replicas.set_sync(closing, self._window.options.sync_every_batch, self._switches)
-        # A forward through DDP makes its next backward reduce, even if that forward was in a
-        # closing block with no backward, or in another model's block.
-        self._may_reduce = syncs or run.peers.reducer_armed or len(run.accumulators) > 1
-
     def __exit__(self, kind: type[BaseException] | None, error: Any, traceback: Any) -> None:
-        run, accumulator, turn = self._run, self._accumulator, self._turn
-        self._phase = _LEFT
-        accumulator.leave_block()
-        if kind is not None:
-            turn.note_interrupted()
-        if self._switches is not None:
-            self._switches.close()
+        assert self._place is not None
+        run, (pass_, turn, window) = self._run, self._place
+        self._is_inside = False
+        turn.open_blocks -= 1
+        turn.interrupted |= kind is not None
+        if self._undo is not None:
+            self._undo.close()
         if self._statistics is not None:
-            if self._weight == 0 or turn.slot.filler:
+            if self._weight == 0 or turn.filler:
                 self._statistics.restore()
             self._statistics = None
-
-        stale = self._pass.turn is not turn or self._pass.phase not in TRAINED_ON
-        had_backward, closed = self._weight is not None, self._window.closed_on is turn
-        skipped = not (stale or had_backward or closed or kind)
-        run.guards.block_left(run, accumulator, turn, skipped)
-        if stale:
+        if run.training is not pass_ or pass_.turn is not turn:
             return
-        if closed:
-            run.progress.count_window(turn)
-        elif skipped and turn.slot.closing:
-            endings.leave_without_backward(run, accumulator, turn)
-        elif kind and not had_backward and self._window.phase not in CLOSED:
-            accumulator.allow_retry()
+
+        if window.closed_on is turn:
+            run.count_window(turn)
+        elif self._weight is None and kind is not None:  # it added nothing, so it may be retried
+            turn.blocks.remove(window.model.key)
+        elif self._weight is None:
+            gradients.check_untouched(window, closing=turn.closing)
+            if turn.closing:
+                _step.leave_block_without_backward(run, window, turn)
         if run.scalers.unsettled:
-            run.settle_scalers()
+            run.scalers.settle(run.windows.values(), turn, run.optimizers)
+        # Here, as a loop may call micro.step only `if micro.sync_gradients:`.
+        if kind is None and (call := window.model.history.step_call) is not None:
+            if (rate := call[1].optimizers[0].param_groups[0].get("lr")) is not run.advice.rate:
+                run.advice.note_new_rate(rate, turn)
+
+    @property
+    def _entered(self) -> tuple[Turn, Window]:
+        if self._place is None:
+            raise AccumulationError(_NOT_ENTERED)
+        return self._place[1:]
+
+    def _current(self, inside_for: str = "") -> tuple[Pass, Turn, Window]:
+        """Its place, if the loader is still there. Some methods must come inside the block too."""
+        place = self._place
+        if place is None:
+            raise AccumulationError(_NOT_ENTERED)
+        if self._run.training is not place[0] or place[0].turn is not place[1]:
+            raise AccumulationError(_STALE)
+        if inside_for and not self._is_inside:
+            raise AccumulationError(
+                f"micro.{inside_for}() came after its block had ended, too late to be timed with "
+                "the window. Move it inside `with accumulate(...)`."
+            )
+        return place
+
+    def _stack(self) -> ExitStack:
+        self._undo = self._undo or ExitStack()
+        return self._undo
 
     def backward(
         self,
@@ -194,60 +223,18 @@ class MicroBatch:
             retain_graph: As in `Tensor.backward`.
             inputs: As in `Tensor.backward`: the only tensors to get a gradient.
         """
-        self._add(self._as_term(loss, weight, metrics, reduction, retain_graph, inputs))
-
-    def _add(self, term: Term) -> None:
-        """Count, reduce, divide, backward."""
-        run, accumulator, turn, window = self._run, self._accumulator, self._turn, self._window
-        slot, replicas = turn.slot, accumulator.model.replicas
-        earlier_weight = None if term.is_first else self._weight
-        run.guards.before_backward(run, accumulator, turn, term, earlier_weight)
-        resting = run.prepare_backward(accumulator, term)
-        if term.is_first:
-            self._weight = (self._weight or 0.0) + term.weight
-        if term.metrics:
-            self._metric_names = self._metric_names.union(term.metrics)
-        try:
-            window.count(term, turn)
-            if term.closing:
-                totals = window.local_totals(turn.counts)
-                totals = replicas.total(totals, slot.steps, slot.place, accumulator.serial)
-                window.close(totals, turn)
-            else:
-                window.guess_divisor(term.batches_to_come, term.may_reduce)
-            accumulator.backward(term, window.factor(term))
-        except BaseException:
-            window.note_backward_died(turn)
-            raise
-        finally:
-            for other in resting:
-                other.ownership.claim_leaks()
-        run.guards.after_backward(accumulator, term)
-
-    def _as_term(
-        self, loss: Any, weight: Any, metrics: Any, reduction: Any, retain_graph: bool, inputs: Any
-    ) -> Term:
-        """Check a call of `backward`, and settle its weight."""
-        turn, chunks = self._turn, self._chunks
-        if (
-            self._phase is not _INSIDE
-            or self._pass.turn is not turn
-            or self._pass.phase not in TRAINED_ON
-        ):
-            self._check_inside("backward")
+        pass_, turn, window = self._current("backward")
         is_plain = isinstance(loss, Tensor) and loss.requires_grad and not loss.dim()
         if not is_plain or loss.dtype in HALVES:
-            loss = as_loss(loss, weight, self._accumulator.model)
-        if reduction is None and turn.counts is None:
-            reduction = "mean"
-        elif reduction != "mean" and reduction != "sum":
-            reduction = as_reduction(reduction, has_totals=turn.counts is not None)
+            loss = as_loss(loss, weight, window.model)
+        how = "mean"
+        if reduction is not None or turn.counts is not None:
+            how = as_reduction(reduction, has_totals=turn.counts is not None)
         leaves = () if inputs is None else as_inputs(inputs)
         # After all_gather() the loss is that of all ranks' rows, even on a rank that has filler.
-        gathered_weight = None if chunks is None else chunks.before_plain_backward()
-        is_filler = turn.slot.filler and gathered_weight is None
-        if metrics is not None:
-            metrics = self._as_metrics(metrics, loss, is_filler)
+        gathered_weight = None if self._chunks is None else self._chunks.before_plain_backward()
+        is_filler = turn.filler and gathered_weight is None
+        checked = None if metrics is None else self._as_metrics(metrics, loss, is_filler)
 
         if is_filler:
             amount = 0.0
@@ -258,21 +245,94 @@ class MicroBatch:
         elif self._weight is not None:  # a further loss shares the first one's weight
             amount = self._weight
         else:
-            amount = float(turn.samples if type(turn.samples) is int else self._pass.samples(turn))
+            amount = float(turn.samples if type(turn.samples) is int else pass_.samples(turn))
+
+        is_given, is_first = weight is not None, self._weight is None
         term = Term(
             loss,
             amount,
-            reduction,
-            weight is not None,
-            turn.slot.closing,
-            turn.slot.batches_to_come,
-            self._may_reduce,
-            self._weight is None,
+            how,
+            is_given,
+            turn.closing,
+            turn.to_come,
+            is_first,
             retain_graph,
             leaves,
-            metrics,
+            checked,
         )
-        return term if chunks is None else chunks.share_of(term)
+        self._add(turn, window, term if self._chunks is None else self._chunks.share_of(term))
+
+    def _add(self, turn: Turn, window: Window, term: Term) -> None:
+        """Add a loss or a chunk to the window, between the guards."""
+        run, model, closing = self._run, window.model, term.closing
+        notes = run.outsiders.notes
+        self._check_before(term, turn, window)
+        if self._weight is None:
+            self._was_empty = not window.batches and not window.lost
+        if term.is_first:
+            self._weight = (self._weight or 0.0) + term.weight
+        if term.metrics:
+            self._metric_names = self._metric_names.union(term.metrics)
+        if closing and window.scaler is not None:
+            window.old_flags = overflow_flags(window.scaler)
+        if len(run.windows) > 1:
+            gradients.expect_leaks(run.windows.values())
+        # In a window of one batch on one process, even an outsider's gradient is right.
+        if not closing or window.batches > (not term.is_first) or model.replicas.ranks:
+            notes.held = model.held
+            if model.history.is_new:
+                leaves = term.inputs or leaves_of(term.loss)
+                run.outsiders.watch(leaves, but=set(map(id, model.holders())))
+
+        try:
+            turn.has_backward = True
+            window.add(term, turn)
+        except BaseException as error:
+            self._note_failure(error, is_whole_batch=term.is_first)
+            raise
+        finally:
+            notes.held = None
+
+        if model.replicas.adapters:
+            blocks.check_reduced(window, closing=closing)
+        if closing or model.history.is_new or model.replicas.adapters:
+            gradients.watch(window, closing=closing)
+        if closing:
+            gradients.check_not_lost(window)
+            if window.ends:
+                gradients.check_not_opacus(window, window.ends[0])
+
+    def _check_before(self, term: Term, turn: Turn, window: Window) -> None:
+        if not term.is_first:
+            assert self._weight is not None
+            blocks.check_further_backward(window, term, self._weight, self._run.outsiders)
+        elif window.closed_on is turn:
+            raise AccumulationError(blocks.STEPPED_FIRST)
+        if not window.model.history.has_closed and self._chunks is None:
+            self._own_graphs += term.weight_is_given and not term.retain_graph
+            blocks.check_not_slices(window, turn, term.weight, self._own_graphs)
+        if window.begun:
+            if term.reduction != window.reduction or term.weight_is_given != window.weights_given:
+                blocks.check_weighing(window, term)
+            gradients.check_untouched(window, closing=term.closing)
+        else:
+            gradients.check_starts_from_zero(window, term.loss)
+        if window.model.history.is_new:
+            self._run.advice.check_new_model(turn, term)
+
+    def _note_failure(self, error: BaseException, *, is_whole_batch: bool) -> None:
+        """Some parameters have this batch's gradient, and some have not."""
+        turn, window = self._entered
+        is_ours = isinstance(error, AccumulationError)  # and so says what has happened
+        has_met_ranks = window.closed_on is turn and window.model.replicas.ranks is not None
+        if self._was_empty and is_whole_batch and not (is_ours or has_met_ranks):
+            window.rewind()  # it can go on without this batch
+            self._weight, self._metric_names, self._own_graphs = None, _NO_NAMES, 0
+            turn.has_backward = False
+        else:
+            window.lose(owes_error=not (is_ours or (self._was_empty and turn.closing)))
+            if turn.closing:
+                window.closed_on = turn
 
     def _as_metrics(self, metrics: Any, loss: Tensor, is_filler: bool) -> dict[str, Metric]:
         checked = as_metrics(metrics, loss)
@@ -282,15 +342,6 @@ class MicroBatch:
                 "count twice in its mean. Give each name to one micro.backward() of the block."
             )
         return weighed(checked, 0.0) if is_filler else checked
-
-    def _check_inside(self, method: str) -> None:
-        if self._pass.turn is not self._turn or self._pass.phase not in TRAINED_ON:
-            raise AccumulationError(_STALE)
-        if self._phase is not _INSIDE:
-            raise AccumulationError(
-                f"micro.{method}() came after its block had ended, too late to be timed with the "
-                "window. Move it inside `with accumulate(...)`."
-            )
 
     def backward_in_chunks(
         self,
@@ -318,8 +369,15 @@ class MicroBatch:
         if self._weight is not None:
             raise AccumulationError(ONE_BACKWARD)
         caps = Caps(chunk_size, lengths, max_tokens)
-        checked = as_reduction(reduction, has_totals=self._turn.counts is not None)
-        chunks.backward(self._add, loss_fn, batch, caps, checked, self._may_reduce)
+        checked = as_reduction(reduction, has_totals=self._entered[0].counts is not None)
+        chunks.backward(
+            functools.partial(self._add, *self._entered),
+            self._note_failure,
+            loss_fn,
+            batch,
+            caps,
+            checked,
+        )
 
     def forward_in_chunks(
         self,
@@ -348,12 +406,9 @@ class MicroBatch:
         return gathered
 
     def _chunked(self, method: str) -> ChunkedBlock:
-        self._check_inside(method)
+        pass_, turn, window = self._current(method)
         if self._chunks is None:
-            self._switches = self._switches or ExitStack()
-            self._chunks = ChunkedBlock(
-                self._run, self._accumulator, self._pass, self._turn, self._switches
-            )
+            self._chunks = ChunkedBlock(window, pass_, turn, self._run.advice, self._stack())
         return self._chunks
 
     def step(
@@ -375,24 +430,20 @@ class MicroBatch:
         Returns:
             Whether the weights were updated.
         """
-        run, accumulator, turn = self._run, self._accumulator, self._turn
-        if self._pass.turn is not turn or self._pass.phase not in TRAINED_ON:
-            raise AccumulationError(_STALE)
-        arguments, update = (
-            (optimizer, scheduler, max_grad_norm, skip_nonfinite),
-            accumulator.update,
-        )
-        if update is None or arguments != accumulator.step_arguments:
-            update = _gate.as_update(run, *arguments)
-            accumulator.remember_step(arguments, update)
-        run.guards.step_called(run, turn, update.optimizers[0])
-        if not turn.slot.closing:
+        run, (_, turn, window) = self._run, self._current()
+        history = window.model.history
+        arguments = optimizer, scheduler, max_grad_norm, skip_nonfinite
+        if history.step_call is None or history.step_call[0] != arguments:
+            # Lists are copied, as the loop may add an optimizer to its own.
+            kept = tuple(list(each) if isinstance(each, list) else each for each in arguments)
+            history.step_call, history.has_stepped = (kept, _gate.as_update(run, *arguments)), True
+        if not turn.closing:
             return False
-        if self._window.phase not in CLOSED:
-            endings.close_without_backward(run, accumulator, turn)
-            if self._window.phase not in CLOSED:
+        if window.closed_on is None:
+            _step.close_without_backward(run, window, turn)
+            if window.closed_on is None:
                 return False
-        moved = step.step(run, turn, update)
+        moved = _step.step(run, turn, history.step_call[1])
         if moved is None:
             raise AccumulationError(
                 "The optimizer holds none of the model's parameters, so nothing would train. Build "
@@ -402,59 +453,61 @@ class MicroBatch:
 
     def unscale(self, optimizer: Optimizer | Sequence[Optimizer]) -> None:
         """Make `.grad` the true gradient, for custom clipping. Safe twice, and in mid-window."""
-        if self._pass.turn is not self._turn or self._pass.phase not in TRAINED_ON:
-            raise AccumulationError(_STALE)
+        _, turn, window = self._current()
         optimizers = _gate.plain_optimizers(self._run, optimizer)
-        if self._window.phase in CLOSED:
-            step.unscale(self._run, self._turn, optimizers)
+        if window.closed_on is turn:
+            _step.unscale(self._run, turn, optimizers)
 
     def every(self, n: SupportsIndex) -> bool:
         """True only on the closing micro-batch of windows n, 2n, ..."""
         period = n if type(n) is int and n > 0 else integer("n", n)
-        number = self._turn.finished_window
-        if not number and self._phase is _INSIDE and self._turn.slot.closing:
-            number = self._run.progress.global_step + 1  # it is counted at the step or the exit
+        turn = self._entered[0]
+        number = turn.number
+        if not number and self._is_inside and turn.closing:
+            number = self._run.global_step + 1  # it is counted at the step or the exit
         return number > 0 and number % period == 0
 
     @property
     def sync_gradients(self) -> bool:
         """Whether this micro-batch closes its window."""
-        return self._turn.slot.closing
+        return self._entered[0].closing
 
     @property
     def updated(self) -> bool:
         """Whether `step` moved the weights on this micro-batch."""
-        return self._window.updated and self._window.closed_on is self._turn
+        turn, window = self._entered
+        return window.updated and window.closed_on is turn
 
     @property
     def window_loss(self) -> Tensor:
         """The window's loss: this rank's so far, and all ranks' once it has closed."""
-        return self._window.loss()
+        return self._entered[1].loss()
 
     @property
     def window_weight(self) -> float:
         """The window's weight: this rank's so far, and all ranks' once it has closed."""
-        return self._window.weight
+        return self._entered[1].weight
 
     @property
     def window_metrics(self) -> dict[str, Tensor]:
         """Each metric's mean over the window: this rank's so far, and all ranks' once closed."""
-        return self._window.metrics()
+        return self._entered[1].metrics()
 
     @property
     def totals(self) -> Mapping[str, float]:
         """The sums of what `wrap(totals=)` has counted, over the whole window and all ranks."""
-        if self._turn.counts is None:
+        if (counts := self._entered[0].counts) is None:
             raise AccumulationError(
                 "micro.totals needs a loader that counts each window beforehand. Write, for "
                 'example, wrap(loader, steps, totals=lambda batch: {"tokens": batch.mask.sum()}).'
             )
-        return self._turn.counts.totals
+        return counts.totals
 
     @property
     def grad_norm(self) -> Tensor | None:
         """The gradient's norm before clipping, if `step` has clipped on this micro-batch."""
-        return self._window.grad_norm if self._window.closed_on is self._turn else None
+        turn, window = self._entered
+        return window.grad_norm if window.closed_on is turn else None
 
     @property
     def chunk_size(self) -> int | None:
@@ -464,13 +517,28 @@ class MicroBatch:
     @property
     def is_filler(self) -> bool:
         """Whether this rank has run out of data, and replays a batch at weight 0."""
-        return self._turn.slot.filler
+        return self._entered[0].filler
 
     def __repr__(self) -> str:
-        if self._phase is _NEW:
+        if self._place is None:
             return "MicroBatch(not entered)"
         return (
-            f"MicroBatch(micro_step={self._turn.slot.micro_step}, "
+            f"MicroBatch(micro_step={self._entered[0].micro_step}, "
             f"sync_gradients={self.sync_gradients}, window_weight={self.window_weight:g}, "
             f"updated={self.updated})"
         )
+
+
+def _uncompiled_block(model: Any, loader: AccumulationLoader[Any], options: Options) -> Any:
+    return _uncompiled_class()(model, loader, options)
+
+
+@functools.cache
+def _uncompiled_class() -> type:
+    """For a block inside a compiled function: its forward is compiled, and its bookkeeping is not.
+
+    It is made on demand, as `disable` imports the compiler and slows every call.
+    """
+    names = [name for name, value in vars(MicroBatch).items() if inspect.isfunction(value)]
+    methods = {name: _outside_graphs(getattr(MicroBatch, name)) for name in names}
+    return type(MicroBatch.__name__, (MicroBatch,), methods)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ._arguments import as_list, check_update, is_scheduler
-from ._core import endings, step
-from ._core.optimizers import Update, params_by_id, params_of
-from ._core.run import Run
+from . import _step
+from ._arguments import Update, as_list, check_update, is_scheduler
 from ._errors import AccumulationError
-from ._guesses.stepping import are_placeholders, is_dummy_step
+from ._guards.steps import is_dummy_step
+from ._run import Run
+from ._torch import has_values, params_by_id
+from ._window import Window
 
 
 class _Gate:
@@ -52,7 +54,6 @@ class GatedOptimizer(_Gate, Optimizer):
     """Stands in for an optimizer, and steps it once a window as `MicroBatch.step` would."""
 
     _update: Update
-    _has_found_its_model = False
 
     def __init__(self, run: Run, update: Update) -> None:
         vars(self).update(_inner=update.optimizers[0], _run=run, _update=update)
@@ -77,64 +78,57 @@ class GatedOptimizer(_Gate, Optimizer):
                 "micro.backward(loss) in the block, then optimizer.step() with no argument."
             )
         run, inner = self._run, self._inner
-        pass_ = run.training
-        turn = None if pass_ is None else pass_.turn
-        if pass_ is None or turn is None or not turn.entered or not pass_.running:
-            self._step_outside_blocks()
-            return
-        run.guards.step_called(run, turn, inner)
-        if turn.slot.closing:
-            for each in run.accumulators.gathering():
-                if each.is_trained_by(inner):
-                    endings.close_without_backward(run, each, turn)
-            step.step(run, turn, self._update)
-            return
-        if not self._has_found_its_model:
-            self._find_its_model()
-        self._clear_placeholders()
+        turn = None if run.training is None else run.training.turn
+        windows = self._windows()
+        for window in windows:
+            window.model.history.has_stepped = True
+        if turn is not None and (rate := inner.param_groups[0].get("lr")) is not run.advice.rate:
+            run.advice.note_new_rate(rate, turn)
+        is_dummy = is_dummy_step(inner)
+        if turn is not None and turn.closing and turn.blocks:
+            for window in () if is_dummy else windows:
+                if window.closed_on is None and window.model.key in turn.blocks:
+                    _step.close_without_backward(run, window, turn)
+            if _step.step(run, turn, self._update) is not None:
+                return
+        is_gathering = any(window.is_gathering() for window in windows)
+        if is_dummy:
+            self._clear_placeholders() if is_gathering else inner.step()
+        elif not is_gathering:  # nothing to step on, but there may be another loader's gradients
+            _step.windows_to_step(run, None, params_by_id([inner]))
 
-    def _find_its_model(self) -> None:
-        """In mid-window: is it this loader's blocks that make our gradients?"""
-        trained = [e for e in self._run.accumulators.values() if e.is_trained_by(self._inner)]
-        for each in trained:
-            each.note_stepped_by_us()
-        vars(self)["_has_found_its_model"] = bool(trained)
-        if not trained:
-            self._step_outside_blocks()
+    def _windows(self) -> list[Window]:
+        """Those of the models that it holds. It runs on every batch, so it stops early."""
+        groups = self._inner.param_groups
+        return [
+            window
+            for window in self._run.windows.values()
+            if any(id(param) in window.model.held for group in groups for param in group["params"])
+        ]
 
     def _clear_placeholders(self) -> None:
         """Undo the zeros that torch's `get_state_dict` puts in `.grad` for a step of its own.
 
         It clears them with `zero_grad`, which in mid-window does nothing.
         """
-        if is_dummy_step(self._inner) and are_placeholders(params := params_of([self._inner])):
+        params = params_by_id([self._inner]).values()
+        is_made = any(window.made_gradients() & set(map(id, params)) for window in self._windows())
+        if not is_made and not any(p.grad is not None and has_values(p.grad) for p in params):
             for param in params:
                 param.grad = None
 
-    def _step_outside_blocks(self) -> None:
-        run, inner = self._run, self._inner
-        turn = None if run.training is None else run.training.turn
-        if turn is not None and turn.entered and turn.slot.closing:  # just after its loop
-            if step.step(run, turn, self._update) is not None:
-                return
-        if any(each.is_trained_by(inner) for each in run.accumulators.gathering()):
-            self._clear_placeholders()
-        elif is_dummy_step(inner):
-            inner.step()
-        else:  # nothing to step on, but the guards may know of gradients from another loader
-            step.windows_to_step(run, None, params_by_id([inner]))
-
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Never wipes a window that is yet to be stepped, but discards one left by `break`."""
-        accumulators = self._run.accumulators.values()
-        for each in accumulators:
-            if each.is_gathering() and self._run.was_left_by_break(each):
-                if each.is_trained_by(self._inner):
-                    each.window.drop()
-            ready = each.closed_on_current_batch() and id(self._inner) not in each.window.stepped_by
-            if each.is_gathering() or ready:
-                if len(accumulators) == 1 or each.is_trained_by(self._inner):
+        run, pass_ = self._run, self._run.training
+        for window in self._windows() if pass_ is not None else ():
+            assert pass_ is not None
+            if window.is_gathering():
+                if run.shown_pass() is not pass_ or pass_.running or pass_.carries():
                     return
+                run.discard(window)
+            elif window.closed_on is pass_.turn and id(self._inner) not in window.stepped_by:
+                window.skip_is_meant = True  # unless its step is yet to come
+                return
         self._inner.zero_grad(set_to_none)
 
 
@@ -144,16 +138,15 @@ class GatedScheduler(_Gate, LRScheduler):
     _place: int
 
     def __init__(self, run: Run, scheduler: Any, optimizer: Optimizer) -> None:
-        vars(self).update(
-            _inner=scheduler, _run=run, _place=run.optimizers.add_scheduler(optimizer)
-        )
+        vars(self).update(_inner=scheduler, _run=run, _place=len(run.gated_optimizers))
+        run.gated_optimizers.append(weakref.ref(optimizer))
+        run.scheduler_due += [False] * (len(run.gated_optimizers) - len(run.scheduler_due))
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         """Moves only if the weights have moved since the last call."""
-        optimizers = self._run.optimizers
-        if optimizers.scheduler_due[self._place]:
-            step.step_scheduler(self._run, self._inner, *args, **kwargs)
-            optimizers.note_scheduler_moved(self._place)
+        if self._run.scheduler_due[self._place]:
+            _step.step_scheduler(self._run, self._inner, *args, **kwargs)
+            self._run.scheduler_due[self._place] = False
 
     def get_lr(self) -> Any:
         return self._inner.get_lr()
@@ -197,8 +190,7 @@ def as_update(
             )
     plain_schedulers = [_ungated(run, item) for item in schedulers]
     check_update(Update(optimizers, plain_schedulers, max_grad_norm, skip_nonfinite))
-    for item in optimizers:
-        run.optimizers.add(item)
+    run.optimizers.update(optimizers)
     # A gated scheduler stays gated, so that a call of the loop's own does not move it twice.
     return Update(optimizers, schedulers, max_grad_norm, skip_nonfinite)
 

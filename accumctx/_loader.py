@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING, Any, Generic, SupportsFloat, SupportsIndex, Ty
 
 from torch.optim import Optimizer
 
-from . import _checkpoint, _gate
-from ._core.iterator import BatchIterator
-from ._core.passes import Pass
-from ._core.rules import CountRule, PlanRule, Steps, Tail, WindowRule
-from ._core.run import Run
-from ._data import PlannedSource, Source, source_for
+from . import _checkpoint, _gate, _step
+from ._data import Failure, PlannedSource, Source, source_for
 from ._distributed.peers import Peers
 from ._distributed.ranks import Ranks
 from ._errors import integer
-from ._guards import Guards
+from ._passes import Pass
+from ._rule import Rule, Steps, Tail
+from ._run import Run
 from ._state import GradientState
 
 if TYPE_CHECKING:
@@ -79,15 +77,15 @@ class AccumulationLoader(Generic[Batch]):
             )
         self._count = totals
         self._steps = steps
-        self._count_rule = CountRule(steps, tail)
-        self._run = Run(Peers(None if group is None else Ranks.of_group(group)), Guards())
+        self._rule = Rule(steps, tail)
+        self._run = Run(Peers(None if group is None else Ranks.of_group(group)))
         self._state = GradientState(self._run)
-        self._source, self._rule = self._source_and_rule(loader)
+        self._source = self._source_for(loader)
 
-    def _source_and_rule(self, loader: Iterable[Batch]) -> tuple[Source, WindowRule]:
+    def _source_for(self, loader: Iterable[Batch]) -> Source:
         if isinstance(loader, AccumulationLoader):
             raise TypeError("loader is already wrapped. Wrap its .loader, or use it as it is.")
-        source, tail = source_for(loader), self._count_rule.tail
+        source, tail = source_for(loader), self._rule.tail
         if isinstance(source, PlannedSource):
             if self._steps is not None or tail != "step":
                 given = f"tail={tail!r}" if self._steps is None else f"steps={self._steps!r}"
@@ -95,19 +93,15 @@ class AccumulationLoader(Generic[Batch]):
                     f"A WindowSampler decides where windows end, so {given} would contradict it. "
                     "Leave it out, and use the sampler's window_size, window_tokens or drop_last."
                 )
-            return source, PlanRule()
-        if tail == "drop" and source.length() is None:
+        elif tail == "drop" and source.length() is None:
             raise ValueError(
                 "tail='drop' needs a length that can be trusted (a map-style DataLoader or a "
                 f"sequence), got {type(loader).__name__}. Use tail='step' or tail='carry'."
             )
-        return source, self._count_rule
+        return source
 
     def __iter__(self) -> Iterator[Batch]:
-        return BatchIterator(self._run, self._open_pass)
-
-    def _open_pass(self) -> Pass:
-        return self._run.open_pass(self._source, self._rule, self._count)
+        return _Batches(self)
 
     @property
     def state(self) -> GradientState:
@@ -122,9 +116,9 @@ class AccumulationLoader(Generic[Batch]):
     @loader.setter
     def loader(self, loader: Iterable[Batch]) -> None:
         if loader is not self.loader:
-            source, rule = self._source_and_rule(loader)
+            source = self._source_for(loader)
             _checkpoint.change_source(self._run, self._source, source)
-            self._source, self._rule = source, rule
+            self._source = source
 
     def _current_pass(self) -> Pass | None:
         """The pass that is being trained on. With None, a question is about the next one."""
@@ -138,8 +132,9 @@ class AccumulationLoader(Generic[Batch]):
             return source.batches_in(source.epoch_at(position))
         length = len(source.loader)
         if self._rule.tail == "drop":
-            windows_before = run.progress.global_step if pass_ is None else pass_.windows_before
-            length -= self._count_rule.full_windows(length, windows_before)[1]
+            windows_before = run.global_step if pass_ is None else pass_.windows_before
+            carried = (run.next_start() if pass_ is None else pass_.start).micro_step
+            length -= min(length, self._rule.full_windows(length + carried, windows_before)[1])
         return length
 
     def __bool__(self) -> bool:
@@ -173,7 +168,13 @@ class AccumulationLoader(Generic[Batch]):
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
         # A subclass may well have a `generator` or a `drop_last` of its own.
-        if not is_own and type(self) is AccumulationLoader and hasattr(self, name):
+        is_foreign = not is_own and type(self) is AccumulationLoader
+        if is_foreign and name in ("steps", "tail") and not hasattr(self, name):
+            raise AttributeError(
+                f"Setting .{name} would change nothing, as wrap() has fixed it. For windows that "
+                "change in size, pass a function: wrap(loader, steps=lambda global_step: ...)."
+            )
+        if is_foreign and hasattr(self, name):
             # If that cannot be set it goes on the wrapper, as `train.count = 0` does over a list.
             with suppress(AttributeError):
                 setattr(self.loader, name, value)
@@ -259,3 +260,66 @@ class AccumulationLoader(Generic[Batch]):
         if isinstance(self._source, PlannedSource):
             split = repr(self._source.sampler)
         return f"AccumulationLoader({type(self.loader).__name__}, {split}, state={self.state!r})"
+
+
+class _Batches(Iterator[Any]):
+    """What a `for` loop holds. Nothing else does, so its death is how `break` is seen.
+
+    It is not a generator, as it must outlive a batch that fails to load, like a DataLoader's:
+
+        try:
+            batch = next(batches)
+        except OSError:
+            continue
+
+    Such a batch keeps its place in its window, as one that the loop skipped.
+    """
+
+    def __init__(self, loader: AccumulationLoader[Any]) -> None:
+        self._run = loader._run
+        self._loader: AccumulationLoader[Any] | None = loader  # until it is closed
+        self._pass: Pass | None = None  # from the first `next` until it is closed
+        self._busy = False
+
+    def __next__(self) -> Any:
+        run, loader, pass_ = self._run, self._loader, self._pass
+        if loader is None:
+            raise StopIteration
+        if self._busy:
+            raise ValueError("This iterator is already executing. Read it from one thread.")
+        turn = None if pass_ is None else pass_.turn
+        if turn is not None and turn.closing and pass_ is run.training:
+            _step.leave_closing_batch(run, turn)  # after an error from it, the pass goes on
+        try:
+            self._busy = True
+            if pass_ is None:
+                pass_ = self._pass = run.open_pass(loader._source, loader._rule, loader._count)
+            turn = pass_.advance(run.global_step, run.peers)
+            if turn is None:
+                run.end_pass(pass_)
+                raise StopIteration
+            if run.advice.labels is not None and not pass_.windows_cut:
+                run.advice.labels.keep(turn, pass_.feed.batch)
+            if pass_ is not run.training:
+                run.note_visit(pass_)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._busy = False
+        batch = pass_.feed.batch
+        if type(batch) is Failure:
+            del self  # or the traceback would keep open a pass whose `for` loop the error ends
+            raise batch.release()
+        return batch
+
+    def close(self) -> None:
+        """Leave the pass, as `break` does, and let go of the loader's workers."""
+        pass_, self._pass, self._loader = self._pass, None, None
+        if pass_ is not None:
+            self._run.close_pass(pass_)
+
+    __del__ = close
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("A pass cannot be copied or pickled. Save the loader's state_dict().")

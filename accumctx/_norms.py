@@ -10,6 +10,11 @@ from torch.jit import ScriptModule
 
 from ._torch import BatchNorm, RunningNorm
 
+BATCH_NORM_REMEDY = (
+    "Use GroupNorm or LayerNorm, or put those layers in eval() mode, with "
+    "track_running_stats=True and before any torch.jit.trace."
+)
+
 # Reading a graph is too slow for every window, and a graph never changes.
 _compiled_modes: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
 
@@ -49,3 +54,7 @@ def _modes_in_graph(layer: Any) -> list[Any]:
         calls = [] if graph is None else graph.findAllNodes("aten::batch_norm")
         _compiled_modes[layer] = [call.namedInput("training").toIValue() for call in calls]
     return _compiled_modes[layer]
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -6,37 +6,8 @@ from typing import Any, NamedTuple
 
 from typing_extensions import Self
 
-from ._core.run import Run
-
-
-class _Live:
-    """Works each value out from a run when it is asked for."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-
-    @property
-    def global_step(self) -> int:
-        return self._run.progress.global_step
-
-    @property
-    def micro_step(self) -> int:
-        pass_ = self._run.shown_pass()
-        return 0 if pass_ is None or pass_.turn is None else pass_.turn.slot.micro_step
-
-    @property
-    def sync_gradients(self) -> bool:
-        pass_ = self._run.shown_pass()
-        return pass_ is not None and pass_.turn is not None and pass_.turn.slot.closing
-
-    @property
-    def end_of_dataloader(self) -> bool:
-        pass_ = self._run.shown_pass()
-        return pass_ is not None and pass_.is_last()
-
-    @property
-    def epoch(self) -> int:
-        return self._run.epoch()
+from ._passes import Turn
+from ._run import Run
 
 
 class _Frozen(NamedTuple):
@@ -55,35 +26,46 @@ class GradientState:
     A deep copy or a pickle is frozen: it keeps the five values, and follows no loader.
     """
 
-    __slots__ = ("_values",)
+    __slots__ = ("_frozen", "_run")
 
     def __init__(self, run: Run) -> None:
-        self._values: _Live | _Frozen = _Live(run)
+        self._run = run
+        self._frozen: _Frozen | None = None
+
+    def _turn(self) -> Turn | None:
+        pass_ = self._run.shown_pass()
+        return None if pass_ is None else pass_.turn
 
     @property
     def global_step(self) -> int:
         """Windows finished."""
-        return self._values.global_step
+        return (self._frozen or self._run).global_step
 
     @property
     def micro_step(self) -> int:
         """The current batch's place in its window, from 0."""
-        return self._values.micro_step
+        values = self._frozen or self._turn()
+        return 0 if values is None else values.micro_step
 
     @property
     def sync_gradients(self) -> bool:
         """Whether the current batch closes its window."""
-        return self._values.sync_gradients
+        if self._frozen:
+            return self._frozen.sync_gradients
+        return (turn := self._turn()) is not None and turn.closing
 
     @property
     def end_of_dataloader(self) -> bool:
         """Whether the current batch is this pass's last. On a stream, asking may read ahead."""
-        return self._values.end_of_dataloader
+        if self._frozen:
+            return self._frozen.end_of_dataloader
+        pass_ = self._run.shown_pass()
+        return pass_ is not None and pass_.is_last(self._run.global_step)
 
     @property
     def epoch(self) -> int:
         """Training passes behind it. One that was abandoned counts when the next begins."""
-        return self._values.epoch
+        return self._frozen.epoch if self._frozen else self._run.epoch()
 
     def __copy__(self) -> Self:
         return self  # it is read-only, and a shallow copy goes on following its loader
@@ -92,7 +74,7 @@ class GradientState:
         return tuple(getattr(self, name) for name in _Frozen._fields)
 
     def __setstate__(self, values: tuple[Any, ...]) -> None:
-        self._values = _Frozen(*values)
+        self._frozen = _Frozen(*values)
 
     def __repr__(self) -> str:
         # No end_of_dataloader: printing must not read a stream.

@@ -1,18 +1,25 @@
-"""The private tensor and autograd APIs that several modules need.
+"""Small things that several modules need of torch.
 
-One with a single user sits beside that user. tests/compat/test_private.py fails when any changes.
+A private API with a single user sits beside that user. tests/compat/test_private.py fails when any
+of them changes.
 """
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
+import gc
 import logging
+import operator
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
+from torch.optim import Optimizer
 from torch.overrides import has_torch_function_unary
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -25,8 +32,30 @@ _engine = getattr(torch.autograd.Variable, "_execution_engine", None)
 _storage_users: Any = getattr(torch._C, "_storage_Use_Count", None)  # not in all older builds
 _autograd_log = logging.getLogger("torch.autograd.graph")
 
-# A parameter, its gradient, the tensor that counts writes to that gradient, and the count.
-Stamp = tuple[Tensor, Any, Any, int]
+# Every batch maps these over all of a model, which a function in Python would make slow.
+grad_of = operator.attrgetter("grad")
+write_count_of = operator.attrgetter("_version")
+
+Kind = TypeVar("Kind")
+
+
+def world() -> tuple[int, int]:
+    """This process's rank and the number of processes."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def instances_of(kind: type[Kind]) -> list[Kind]:
+    """A search of the whole heap, for what nothing else points to. It is for a run's start only."""
+    # Not isinstance(), which a dead proxy refuses.
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+
+
+def params_by_id(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
+    return {
+        id(p): p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]
+    }
 
 
 def version(tensor: Tensor) -> int:
@@ -34,28 +63,7 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def stamp(params: Iterable[Tensor]) -> list[Stamp]:
-    """Note each parameter's gradient, so that `outdated` can tell if it changes."""
-    stamps: list[Stamp] = []
-    for param in params:
-        grad = param.grad
-        if grad is None:
-            stamps.append((param, None, None, 0))
-        else:
-            # A DTensor's own count misses writes to its shard.
-            shard: Any = grad if type(grad) is Tensor else getattr(grad, "_local_tensor", grad)
-            stamps.append((param, grad, shard, shard._version))
-    return stamps
-
-
-def outdated(stamps: list[Stamp]) -> list[Stamp]:
-    """The stamps whose gradient has since been replaced or written."""
-    found = []
-    for entry in stamps:
-        param, grad, shard, count = entry
-        if param.grad is not grad or (grad is not None and shard._version != count):
-            found.append(entry)
-    return found
+# Graphs
 
 
 def backward(loss: Tensor, seed: Tensor, retain_graph: bool, inputs: tuple[Tensor, ...]) -> None:
@@ -75,30 +83,24 @@ def backward(loss: Tensor, seed: Tensor, retain_graph: bool, inputs: tuple[Tenso
 
 
 class Seeds:
-    """Makes the scalars from which backwards start, and reuses one for as long as it can."""
+    """Makes the scalars from which backwards start. Making one is a tenth of a small backward."""
 
-    def __init__(self) -> None:
-        self._key: tuple[float, torch.dtype, int] | None = None  # of the latest seed
-        self._is_reusable = False
+    _key: tuple[float, torch.dtype, int] | None = None
+    _seed: Tensor
+    _storage: int
+    _users: int  # of that storage, when only we held it
 
     def like(self, loss: Tensor, value: float) -> Tensor:
-        if _storage_users is None:
-            return torch.full_like(loss, value)
         key = value, loss.dtype, loss.get_device()
-        if key != self._key or not self._is_reusable:
-            self._key, self._seed = key, torch.full_like(loss, value)
-            self._storage: int = local(self._seed).untyped_storage()._cdata
-            self._own_uses: int = _storage_users(self._storage)
-        self._is_reusable = False  # until its backward has ended
+        # The last one may now be the `.grad` of a scalar that was simply added to the loss, or a
+        # hook may have changed it in place.
+        if key != self._key or self._seed._version or _storage_users(self._storage) != self._users:
+            self._key, self._seed = None, torch.full_like(loss, value)
+            if _storage_users is not None and type(loss) is Tensor:
+                self._storage = self._seed.untyped_storage()._cdata
+                self._users = _storage_users(self._storage)
+                self._key = key
         return self._seed
-
-    def keep_if_unshared(self) -> None:
-        """After the backward. The seed itself may now be the `.grad` of a scalar that was simply
-        added to the loss, or a hook may have changed it in place."""
-        if self._key is not None and _storage_users(self._storage) == self._own_uses:
-            self._is_reusable = not self._seed._version
-        else:
-            self._key = None
 
 
 def nodes_of(loss: Tensor) -> list[Any]:
@@ -118,6 +120,29 @@ def leaves_of(loss: Tensor) -> list[Tensor]:
     return [node.variable for node in nodes_of(loss) if type(node).__name__ == "AccumulateGrad"]
 
 
+def uses_fp16(loss: Tensor) -> bool:
+    """Whether gradients are in fp16 on their way back, as far as an uncompiled graph shows."""
+    for node in nodes_of(loss):
+        with contextlib.suppress(AttributeError, RuntimeError):  # not every kind of node tells
+            if any(metadata.dtype is torch.float16 for metadata in node._input_metadata):
+                return True
+    return False
+
+
+def last_factor(loss: Tensor, *, summed: bool = False) -> Tensor | None:
+    """The constant `c`, if `loss` is `x * c` or, with `summed`, `(x * c).sum()`."""
+    node: Any = loss.grad_fn
+    if summed and type(node).__name__ == "SumBackward0":
+        node = node.next_functions[0][0]
+    if type(node).__name__ != "MulBackward0" or node.next_functions[1][0] is not None:
+        return None
+    factor: Tensor | None = getattr(node, "_saved_other", None)
+    return factor if isinstance(factor, Tensor) else None
+
+
+# Gradients, which may be sparse or sharded
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     # Not isinstance(): importing DTensor is slow, and most programs never need it.
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
@@ -135,11 +160,14 @@ def whole(tensor: Any) -> Tensor:
     return full
 
 
+def values_of(grad: Tensor) -> Tensor:
+    """This rank's numbers, as a dense tensor."""
+    return grad.coalesce().values() if grad.is_sparse else local(grad)
+
+
 def has_values(grad: Tensor) -> bool:
     """False for the zeros that `zero_grad` may leave. It reads the device, so ask on suspicion."""
-    if grad.is_meta:
-        return False
-    return bool((grad.coalesce().values() if grad.is_sparse else local(grad)).any())
+    return not grad.is_meta and bool(values_of(grad).any())
 
 
 def rescale(grads: Iterable[Tensor], factor: float | Tensor) -> None:
@@ -156,3 +184,37 @@ def rescale(grads: Iterable[Tensor], factor: float | Tensor) -> None:
             real = dtype.to_real()
             exact = real if factor.dtype is real else torch.promote_types(real, torch.float32)
             torch._foreach_mul_(group, factor.to(factor.device if factor.is_cpu else device, exact))
+
+
+def total_norm(params: Iterable[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The norm, and the gradients' values. Unlike torch's, it takes sparse and mixed ones."""
+    by_mesh: defaultdict[Any, list[Any]] = defaultdict(list)
+    grad: Any
+    for param in params:
+        if (grad := param.grad) is not None:
+            if grad.is_sparse:
+                param.grad = grad.coalesce()
+                grad = param.grad.values()
+            by_mesh[grad.device_mesh if is_dtensor(grad) else None].append(grad)
+    norms = [
+        _norm_of_offloaded(mesh, grads)
+        if mesh is not None and grads[0].device.type != mesh.device_type
+        else whole(get_total_norm(grads))
+        for mesh, grads in by_mesh.items()
+    ]
+    norm = norms[0] if len(norms) == 1 else get_total_norm(norms)
+    return norm, [grad for grads in by_mesh.values() for grad in grads]
+
+
+def _norm_of_offloaded(mesh: Any, grads: list[Any]) -> Tensor:
+    """FSDP's CPU offload leaves the shards where the group may have no backend to add them up."""
+    by_layout: defaultdict[Any, list[Tensor]] = defaultdict(list)
+    for grad in grads:
+        by_layout[grad.placements].append(local(grad))
+    squares = []
+    for placements, shards in by_layout.items():
+        squares.append(get_total_norm(shards).square().to(mesh.device_type))
+        for dimension, placement in enumerate(placements):
+            if not placement.is_replicate():
+                dist.all_reduce(squares[-1], group=mesh.get_group(dimension))
+    return torch.stack(squares).sum().sqrt()

@@ -1,5 +1,6 @@
 """Two ranks of DDP over a hand-written `no_sync` loop that makes the same updates."""
 
+import functools
 import itertools
 import statistics
 import time
@@ -10,9 +11,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from accumctx import accumulate, wrap
+import accumctx
 
 from . import processes
+from .earlier import release
 from .overhead import STEPS, LargerBatches, Tiny, Transformer
 from .timing import ratio, table, take_turns
 
@@ -46,8 +48,9 @@ def by_hand(problem):
     return one_window
 
 
-def with_accumctx(problem):
-    (model, optimizer), train = problem.set_up(), wrap(problem.batches * WINDOWS, STEPS)
+def with_accumctx(problem, package=accumctx):
+    (model, optimizer), train = problem.set_up(), package.wrap(problem.batches * WINDOWS, STEPS)
+    accumulate = package.accumulate
     batches = itertools.chain.from_iterable(itertools.repeat(train))
 
     def one_window():
@@ -81,6 +84,8 @@ def on_each_rank():
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
     loops = {"by hand": by_hand, "by hand again": by_hand, "accumctx": with_accumctx}
+    if (earlier := release()) is not None:
+        loops[f"accumctx {earlier.__version__}"] = functools.partial(with_accumctx, package=earlier)
     contests = (Transformer(), 45), (TransformerBySample(), 45), (LargerBatches(), 9), (Tiny(), 45)
     rows = []
     for problem, passes in contests:

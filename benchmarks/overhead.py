@@ -1,5 +1,6 @@
 """CPU time per micro-batch over a hand-written loop that makes the same updates."""
 
+import functools
 import statistics
 import time
 
@@ -7,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from accumctx import accumulate, wrap
+import accumctx
 
+from .earlier import release
 from .timing import ratio, table, take_turns
 
 STEPS = 8
@@ -114,8 +116,9 @@ def by_hand(problem):
     return run
 
 
-def with_accumctx(problem):
-    (model, optimizer), train = problem.set_up(), wrap(problem.batches, STEPS)
+def with_accumctx(problem, package=accumctx):
+    (model, optimizer), train = problem.set_up(), package.wrap(problem.batches, STEPS)
+    accumulate = package.accumulate
 
     def run():
         for x, y in train:
@@ -175,6 +178,8 @@ def with_fabric(problem):
 
 def main(peers):
     loops = {"by hand": by_hand, "by hand again": by_hand, "accumctx": with_accumctx}
+    if (earlier := release()) is not None:
+        loops[f"accumctx {earlier.__version__}"] = functools.partial(with_accumctx, package=earlier)
     if peers:
         loops |= {"Accelerate": with_accelerate, "Fabric": with_fabric}
     rows = []

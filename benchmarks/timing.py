@@ -10,6 +10,8 @@ from contextlib import contextmanager
 
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from accumctx._step import listen_to_steps
+
 STEP_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 
 
@@ -22,6 +24,8 @@ def own_step_hooks(kept):
     """
     for table, hooks in zip(STEP_HOOKS, kept, strict=True):
         table.update(hooks)
+    if not any(kept):
+        listen_to_steps.cache_clear()  # so that a contender's first block registers them anew
     yield
     kept[:] = [dict(table) for table in STEP_HOOKS]
     for table in STEP_HOOKS:
@@ -34,9 +38,9 @@ def take_turns(contenders, rounds, before=lambda: None, clock=time.perf_counter)
     Each round has a new order, the same on all ranks, so that nobody always inherits the caches
     of one neighbour. A loader does not get its step hooks back, so use it in one contest only.
     """
-    gc.collect()  # ends the loaders of earlier contests, and their hooks with them
-    if any(STEP_HOOKS):
-        raise RuntimeError("An optimizer step hook exists before any turn, so its owner is unknown")
+    gc.collect()  # ends the loaders of earlier contests
+    for table in STEP_HOOKS:
+        table.clear()
     seconds, hooks = {name: [] for name in contenders}, {name: [{}, {}] for name in contenders}
     shuffler = random.Random(0)
     for _ in range(1 + rounds):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._guards.advice import BATCH_NORM_REMEDY, listed
+from .._norms import BATCH_NORM_REMEDY, listed
 from .trials import Trial, model_in_float64
 
 # Coarsest first. Each is well above what rounding gives a correct model with a short window.

@@ -74,7 +74,7 @@ class Trial:
     def split(self) -> Tensor:
         """The gradient through accumctx."""
         loader = wrap(self.micro_batches, len(self.micro_batches))
-        loader._run.peers.ignore_other_processes()
+        loader._run.peers.ignores_other_processes = True
         with self._conditions() as (compute, _), warnings.catch_warnings():
             warnings.simplefilter("ignore", AccumulationWarning)
             for samples in loader:

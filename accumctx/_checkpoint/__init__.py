@@ -13,23 +13,23 @@ from typing import Any
 
 from torch import Tensor
 
-from .._core.progress import ResumePoint
-from .._core.rules import WindowRule
-from .._core.run import Run
 from .._data import PlannedSource, Position, Source
 from .._errors import warn
-from .._world import world
+from .._passes import Mark
+from .._rule import Rule
+from .._run import Run
+from .._torch import world
 from . import format_1
 
 FORMAT = 1
 
 
-def save(run: Run, source: Source, rule: WindowRule) -> dict[str, Any]:
+def save(run: Run, source: Source, rule: Rule) -> dict[str, Any]:
     (global_step, point), pass_ = run.resume_point(), run.training
-    identity = source.identity() if pass_ is None or pass_.has_run_out() else pass_.identity
+    identity = source.identity() if pass_ is None or pass_.is_finished() else pass_.identity
     steps = run.loaded_steps
     if pass_ is not None and pass_.turn is not None:
-        steps = run.progress.windows_before(pass_.turn), pass_.turn.slot.steps
+        steps = run.windows_before(pass_.turn), pass_.turn.steps
     rank, ranks = run.peers.seat()
     if isinstance(source, PlannedSource):  # its windows are the same on any split
         rank, ranks, steps = 0, 1, None
@@ -42,7 +42,7 @@ def save(run: Run, source: Source, rule: WindowRule) -> dict[str, Any]:
         "mark": _plain(point.position),
         "carried": [(_plain(position), count) for position, count in point.carried],
         "micro_step": point.micro_step,
-        "owed": list(run.optimizers.scheduler_due),
+        "owed": list(run.scheduler_due),
     }
     # torch.distributed.checkpoint keeps one value for each key, and loads only the keys that a
     # fresh state has. So each rank has a key of its own, and a tuple hides what varies.
@@ -54,13 +54,11 @@ def save(run: Run, source: Source, rule: WindowRule) -> dict[str, Any]:
     }
 
 
-def load(run: Run, source: Source, rule: WindowRule, state: Any, *, has_totals: bool) -> None:
+def load(run: Run, source: Source, rule: Rule, state: Any, *, has_totals: bool) -> None:
     """Check everything first, so that a bad state changes nothing."""
     place = copy.deepcopy(_own_place(state))
     carried = tuple((_position(mark), count) for mark, count in place["carried"])
-    point = ResumePoint(
-        state["epoch"], _position(place["mark"]), carried, place["micro_step"], True
-    )
+    point = Mark(state["epoch"], _position(place["mark"]), carried, place["micro_step"], True)
     if has_totals and (point.carried or point.micro_step):
         raise ValueError(
             "The state was saved in a window that began in an earlier pass, which totals= cannot "
@@ -82,7 +80,7 @@ def load(run: Run, source: Source, rule: WindowRule, state: Any, *, has_totals: 
     point = _without_lost_batches(point) if source.resumable else _for_a_plain_stream(point)
     source.prepare(point.position, point.epoch)
     run.restart(state["global_step"], point, place["steps"])
-    run.optimizers.load_scheduler_due(place["owed"])
+    run.scheduler_due[: len(place["owed"])] = place["owed"]
 
 
 def change_source(run: Run, old: Source, new: Source) -> None:
@@ -91,10 +89,10 @@ def change_source(run: Run, old: Source, new: Source) -> None:
     if point.loaded and point.position is not None and point.position.begun:
         _check_same(old.identity(), new.identity())
     else:
-        run.note_loader_replaced()
+        run.loader_replaced = True
         point = run.next_start()
         if point.loaded:
-            run.revise_next_start(_without_lost_batches(point))
+            run.first_start = _without_lost_batches(point)
     new.prepare(point.position, point.epoch)
     run.peers.forget_lengths()
 
@@ -174,7 +172,7 @@ def _check_same(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
             )
 
 
-def _check_same_split(run: Run, source: Source, rule: WindowRule, place: dict[str, Any]) -> None:
+def _check_same_split(run: Run, source: Source, rule: Rule, place: dict[str, Any]) -> None:
     rank, ranks = run.peers.seat()
     saved = {"rank count": place["ranks"], **place["source"], "tail": place["tail"]}
     now = {"rank count": ranks, **source.identity(), "tail": rule.tail}
@@ -206,7 +204,7 @@ def _warn_if_rank_specific(position: Position, saved_by: int) -> None:
         )
 
 
-def _for_a_plain_stream(point: ResumePoint) -> ResumePoint:
+def _for_a_plain_stream(point: Mark) -> Mark:
     """Its place cannot be restored, unless that is the end of a pass."""
     position = point.position
     if position is not None and (position.exhausted or position.known_length):
@@ -217,10 +215,10 @@ def _for_a_plain_stream(point: ResumePoint) -> ResumePoint:
         "counters go on, but the pass starts afresh and may repeat samples. Give it "
         "state_dict() and load_state_dict(), as torchdata's StatefulDataLoader has."
     )
-    return ResumePoint(point.epoch, loaded=True)
+    return Mark(point.epoch, loaded=True)
 
 
-def _without_lost_batches(point: ResumePoint) -> ResumePoint:
+def _without_lost_batches(point: Mark) -> Mark:
     kept = tuple((position, count) for position, count in point.carried if position is not None)
     if len(kept) < len(point.carried):
         warn(

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._buffers import SavedValues
-from .._core.model import Model
+from .._model import Model
 from .._randomness import SavedGenerators
 from .._torch import version
 

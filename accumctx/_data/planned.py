@@ -100,10 +100,11 @@ class PlannedSource(Source):
             self.sampler._epoch += 1
 
     @override
-    def fingerprint(self, position: Position | None) -> tuple[int, int, int]:
+    def fingerprint(self, position: Position | None) -> tuple[int, int, int, bool]:
         sampler, epoch = self.sampler, self.epoch_at(position)
         settings = self.identity(), sampler._batch_size, sampler._max_tokens, epoch
-        return zlib.crc32(repr(settings).encode()), sampler._rank, sampler._world_size
+        checksum = zlib.crc32(repr(settings).encode())
+        return checksum, sampler._rank, sampler._world_size, sampler._seat_is_given
 
     @override
     def between_passes(self, reader: Reader) -> SourceState:

@@ -77,6 +77,7 @@ class Reader:
         notes: deque[Any] | None = None,
     ) -> None:
         self.iterator = iterator
+        self._attempts = _attempts(iterator)
         self.taken = taken
         self.length: int | None = None  # batches in the pass; None for a stream
         self.note: Any = None  # on the batch last taken
@@ -183,11 +184,8 @@ class Reader:
                 "lost or repeated. A DataLoader with persistent_workers=True, like a generator, "
                 "has only one. Give the nested loop a loader of its own."
             )
-        try:
-            batch = next(self.iterator, END)
-        except Exception as error:  # raised in the batch's turn, after any that come before it
-            self.has_failed = True
-            return Failure(error)
+        batch = next(self._attempts)
+        self.has_failed |= type(batch) is Failure
         self.exhausted = batch is END
         return batch
 
@@ -204,6 +202,18 @@ class Reader:
                 'copies (batch.clone()), or use wrap(..., tail="carry"), which reads nothing ahead '
                 "(but cannot go with totals=)."
             )
+
+
+def _attempts(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Each batch, or a `Failure` to be raised in its turn, and then END for ever.
+
+    An error's traceback keeps all of its callers alive, but only as far up as a generator.
+    """
+    while True:
+        try:
+            yield next(iterator, END)
+        except Exception as error:
+            yield Failure(error)
 
 
 def pass_token(iterator: object) -> object:

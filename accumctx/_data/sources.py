@@ -129,9 +129,9 @@ class Source:
     def note_training(self, position: Position | None) -> None:
         """The pass that is read from `position` is being trained on, so it is no evaluation."""
 
-    def fingerprint(self, position: Position | None) -> tuple[int, int, int]:
-        """Of a WindowSampler: a checksum that all ranks must share, its rank and its world size."""
-        return 0, 0, 0
+    def fingerprint(self, position: Position | None) -> tuple[int, int, int, bool]:
+        """Of a WindowSampler: a checksum, its rank, its world size, and whether that was given."""
+        return 0, 0, 0, False
 
     def _open(self, position: Position | None) -> Reader:
         if position is not None and position.exhausted:

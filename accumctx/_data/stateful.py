@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from .. import _randomness
 from .._errors import warn
-from .._world import world
+from .._torch import world
 from . import loaders
 from .reader import END, Position, Reader, SourceState
 from .sources import Source

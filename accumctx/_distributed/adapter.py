@@ -1,13 +1,24 @@
-"""What accumctx needs of anything that averages gradients over ranks."""
+"""What accumctx needs of anything that averages gradients over ranks, and its own such thing."""
 
 from __future__ import annotations
 
 import enum
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack
+from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parameter import is_lazy
+from typing_extensions import override
 
+from .._torch import is_dtensor, local
 from .ranks import Ranks
+
+_BUCKET_BYTES = 25 << 20  # as DDP's
 
 
 class Reduced(enum.Enum):
@@ -25,14 +36,17 @@ class Adapter:
     ranks: Ranks
     params: list[Tensor]
     reduced = Reduced.UNKNOWN  # by the latest backward
-    syncs_every_batch = False  # what sync_every_batch=None means
-    is_sharded = False  # every forward and backward holds collectives
+    partial_reduction = ""  # the error for `Reduced.SOME`
+    # Every forward and backward holds collectives, and a sync averages only the new gradient.
+    is_sharded = False
     has_static_graph = False
     must_sync = False  # the next backward syncs, wherever in the window it falls
     reduces_one_backward = False  # only the first backward after a forward is reduced
-    reduces_whole_sum = True  # a sync averages all of `.grad`, not just the new part
     tolerates_unused = False  # a parameter may get no gradient on some ranks
     replaces_grads = False  # a forward may swap `.grad` for an equal tensor
+
+    def share_buffers(self, *, is_retry: bool) -> None:
+        """As a block begins, make the collectives that its forward would."""
 
     def set_sync(self, sync: bool, undo: ExitStack) -> None:
         """Switch reduction on or off until `undo` is closed."""
@@ -48,7 +62,7 @@ class Adapter:
         """If one is due, a loss whose backward, adding nothing, makes the wrapper reduce."""
         return None
 
-    def before_backward(self) -> None:
+    def before_backward(self, closing: bool) -> None:
         """Note what `after_backward` needs."""
 
     def after_backward(self, closing: bool) -> None:
@@ -68,3 +82,59 @@ class Adapter:
 
     def drop_hidden_sums(self) -> None:
         """Forget those, which `zero_grad` does not reach."""
+
+
+class GroupAdapter(Adapter):
+    """For `wrap(group=)` with neither DDP nor FSDP: we average after the closing backward."""
+
+    tolerates_unused = True
+
+    def __init__(self, params: list[Tensor], ranks: Ranks) -> None:
+        self.params = params
+        self.ranks = ranks
+
+    def copy_from_first_rank(self, buffers: list[Tensor]) -> None:
+        """Start all replicas from the same values, as DDP does."""
+        tensors = [local(t.detach()) for t in (*self.params, *buffers) if not is_lazy(t)]
+        group, first = self.ranks.groups[0], self.ranks.members[0]
+        for bucket, flat in _flattened([t for t in tensors if t.layout is torch.strided]):
+            own, flat = flat, flat.clone()
+            dist.broadcast(flat.view(torch.uint8), first, group)
+            if not torch.equal(own, flat):  # equal ones may be read-only, or saved in a graph
+                _unflatten(flat, bucket)
+
+    @override
+    def after_backward(self, closing: bool) -> None:
+        if not closing:
+            return
+        # A parameter that no rank has used keeps None, so that weight decay leaves it alone.
+        used_here = [float(param.grad is not None) for param in self.params]
+        used_anywhere = self.ranks.add_up(self.ranks.from_host(used_here)).tolist()
+        grads = [_dense_gradient(p) for p in itertools.compress(self.params, used_anywhere)]
+        for bucket, flat in _flattened(grads):
+            _unflatten(self.ranks.add_up(flat).div_(self.ranks.size), bucket)
+
+
+def _dense_gradient(param: Any) -> Tensor:
+    grad: Any = torch.zeros_like(param) if param.grad is None else param.grad
+    if is_dtensor(grad):  # partial sums on one replica would meet zeros on another
+        grad = grad.redistribute(placements=param.placements)
+    param.grad = grad.to_dense() if grad.is_sparse else grad
+    return local(param.grad)
+
+
+def _flattened(tensors: list[Tensor]) -> Iterator[tuple[list[Tensor], Tensor]]:
+    """Buckets of one kind of tensor, each with a flat copy, so that one collective serves many."""
+    buckets: defaultdict[Any, list[Tensor]] = defaultdict(list)
+    sizes: Counter[Any] = Counter()
+    for tensor in tensors:
+        kind = tensor.device, tensor.dtype
+        sizes[kind] += tensor.nbytes
+        buckets[kind, sizes[kind] // _BUCKET_BYTES].append(tensor)
+    for bucket in buckets.values():
+        yield bucket, torch.cat([tensor.reshape(-1) for tensor in bucket])
+
+
+def _unflatten(flat: Tensor, bucket: list[Tensor]) -> None:
+    parts = torch.split(flat, [tensor.numel() for tensor in bucket])
+    torch._foreach_copy_(bucket, [p.view_as(t) for p, t in zip(parts, bucket, strict=True)])

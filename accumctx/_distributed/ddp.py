@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from .._errors import AccumulationError
+from .._watches import Stamps, changes, stamp
 from .adapter import Adapter, Reduced
 from .ddp_deferral import Deferral
 from .ranks import Ranks
@@ -20,6 +21,11 @@ class DDPAdapter(Adapter):
     """One DDP module, which decides in its forward whether the next backward reduces."""
 
     reduces_one_backward = True
+    partial_reduction = (
+        "Some parameters of the DDP module got no gradient in a synchronising backward, so DDP has "
+        "not averaged the others and the ranks would drift apart. Build it with "
+        "DistributedDataParallel(..., find_unused_parameters=True)."
+    )
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self.ddp: Any = ddp
@@ -39,6 +45,14 @@ class DDPAdapter(Adapter):
         self.replaces_grads = ddp.gradient_as_bucket_view
 
     @override
+    def share_buffers(self, *, is_retry: bool) -> None:
+        # DDP does this in a window's first forward, and again if one rank retries that forward.
+        if self.ddp._check_sync_bufs_pre_fwd():
+            if not is_retry:
+                self.ddp._sync_buffers()
+            self.ddp.require_forward_param_sync = False
+
+    @override
     def set_sync(self, sync: bool, undo: ExitStack) -> None:
         self._deferral.start_block(sync, undo)
 
@@ -56,23 +70,29 @@ class DDPAdapter(Adapter):
         return self._deferral.reduction(undo)
 
     @override
-    def before_backward(self) -> None:
-        self._timings_before = self._timings()
+    def before_backward(self, closing: bool) -> None:
+        self._before = (self._timings(), stamp(self.params)) if closing else None
 
     @override
     def after_backward(self, closing: bool) -> None:
         was_tracing, self.must_sync = self.must_sync, False
+        before, self._before = self._before, None
         if was_tracing or getattr(self.ddp, "_use_python_reducer", False):
             self.reduced = Reduced.UNKNOWN
-        elif self._timings() == self._timings_before:
-            self.reduced = Reduced.NOTHING
+        elif not self._has_finished() or self._deferral.missed_some:
+            self.reduced = Reduced.SOME
         else:
-            is_whole = self._has_finished() and not self._deferral.missed_some
-            self.reduced = Reduced.ALL if is_whole else Reduced.SOME
+            self.reduced = Reduced.ALL if before and self._has_reduced(*before) else Reduced.NOTHING
         # DDP would do this, once and with a collective, in its next forward. All ranks are here
         # now, while one of them may skip that forward with `continue`.
         if closing and self.reduced is Reduced.ALL and self.ddp.reducer._rebuild_buckets():
             self.ddp._has_rebuilt_buckets = True
+
+    def _has_reduced(self, timings: Sequence[int], grads: Stamps) -> bool:
+        """DDP reduces if a forward has armed it, and the backward reaches its parameters."""
+        is_armed = self.ddp.require_forward_param_sync is True
+        # A later forward under no_grad hides that. New timings prove it, but equal ones nothing.
+        return (is_armed and bool(changes(grads))) or self._timings() != timings
 
     def _reduced_params(self) -> list[Tensor]:
         """The parameters that the reducer was built with; none if they cannot be told."""
@@ -84,7 +104,7 @@ class DDPAdapter(Adapter):
         return [param for bucket in buckets for param in bucket.parameters()]
 
     def _timings(self) -> Sequence[int]:
-        """One number for each parameter, which changes with every backward that reduces."""
+        """One number for each parameter, which a backward that reduces writes anew."""
         timings: Sequence[int] = self.ddp.reducer.get_backward_stats()
         return timings
 

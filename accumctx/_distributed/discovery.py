@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,15 +11,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import AccumulationError
-from .._torch import is_dtensor
-from .._world import world
-from .adapter import Adapter
+from .._torch import instances_of, is_dtensor, world
+from .adapter import Adapter, GroupAdapter
 from .ddp import DDPAdapter
 from .fsdp import FSDPAdapter, units_of
 from .peers import Peers
 from .ranks import Ranks
 from .replicas import Replicas
-from .unwrapped import GroupAdapter
 
 _KNOWN_LIBRARIES = {"apex", "colossalai", "deepspeed", "fairscale", "horovod", "megatron"}
 
@@ -39,7 +36,9 @@ def find_replicas(
         if group is not None and params:
             group.prefer(params[0].device)
     if not adapters and group is not None and group.size > 1:
-        adapters = [GroupAdapter(params, group)]
+        adapters = [own := GroupAdapter(params, group)]
+        if changed:
+            own.copy_from_first_rank([b for m in modules for b in m.buffers(recurse=False)])
     named = [group, *(adapter.ranks for adapter in adapters)]
     spans = {tuple(ranks.members) for ranks in named if ranks is not None}
     if len(spans) > 1:
@@ -47,7 +46,7 @@ def find_replicas(
             f"The model's wrappers and wrap(group=) name different ranks: {sorted(spans)}. No "
             "one total weight fits them all. Use the same data-parallel group throughout."
         )
-    return Replicas(adapters, peers.named_metrics)
+    return Replicas(adapters)
 
 
 def _adapters_of(modules: list[nn.Module], known: Sequence[Adapter]) -> list[Adapter]:
@@ -106,14 +105,12 @@ def _looks_like_a_wrapper(module: nn.Module, *, ranks_known: bool) -> bool:
 def _refuse_parts(params: list[Tensor], group: Ranks | None) -> None:
     """Raise for parameters that were given without their wrapper."""
     trained = {id(param) for param in params if param.requires_grad}
-    for other in gc.get_objects():  # nothing on a module says that DDP has wrapped it
-        if issubclass(type(other), DistributedDataParallel) and "_modules" in vars(other):
-            if not trained.isdisjoint(map(id, other.parameters())):
-                raise AccumulationError(
-                    "accumulate() was given what is inside a DistributedDataParallel, so weights "
-                    "would not be totalled over its ranks. Pass the wrapper: accumulate(ddp, "
-                    "loader)."
-                )
+    for ddp in instances_of(DistributedDataParallel):  # nothing on a module says that it is wrapped
+        if "_modules" in vars(ddp) and not trained.isdisjoint(map(id, ddp.parameters())):
+            raise AccumulationError(
+                "accumulate() was given what is inside a DistributedDataParallel, so weights would "
+                "not be totalled over its ranks. Pass the wrapper: accumulate(ddp, loader)."
+            )
     for param in filter(is_dtensor, params):
         if group is None or _is_split_among(param, group):
             raise AccumulationError(

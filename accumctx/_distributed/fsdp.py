@@ -33,9 +33,12 @@ class FSDPAdapter(Adapter):
     sharded ones when it reduces, and until then may keep them upcast in sums of its own.
     """
 
-    syncs_every_batch = True
     is_sharded = True
-    reduces_whole_sum = False
+    partial_reduction = (
+        "FSDP has not reduced some gradients in the closing backward, so the update would lack "
+        "them. Remove your own set_requires_gradient_sync(); if a module takes no part in the "
+        "closing batch, leave sync_every_batch out."
+    )
 
     def __init__(self, modules: list[nn.Module], units: list[Any]) -> None:
         self.modules = modules
@@ -85,6 +88,7 @@ class FSDPAdapter(Adapter):
     @override
     def hidden_sums(self) -> list[Tensor]:
         sums = [record.unsharded_accumulated_grad for record in self._records]
+        sums += [unit._partial_reduce_output for unit in self._units]  # HSDP's, between its steps
         return [total for total in sums if total is not None]
 
     @override
@@ -95,9 +99,7 @@ class FSDPAdapter(Adapter):
             unit._partial_reduce_output = None
 
     def _holds_unreduced(self) -> bool:
-        waiting = [leaf.grad for leaf in self.leaves()]
-        waiting += [unit._partial_reduce_output for unit in self._units]
-        return bool(self.hidden_sums()) or any(grad is not None for grad in waiting)
+        return bool(self.hidden_sums()) or any(leaf.grad is not None for leaf in self.leaves())
 
 
 def _members(mesh: Any) -> list[int]:

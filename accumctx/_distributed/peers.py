@@ -1,15 +1,21 @@
-"""What one wrapped loader settles with the other ranks: lengths, settings and missed windows."""
+"""What one wrapped loader settles with the other ranks: lengths, settings and totals."""
 
 from __future__ import annotations
 
+import enum
+import math
+import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from .._errors import AccumulationError
-from .._world import world
-from .named import NamedMetrics, NamedNumbers
+from .._torch import world
+from .named import NO_METRICS, MetricSums, NamedMetrics, NamedNumbers
 from .ranks import SAME_PLACE, SAME_STEPS, Occasion, Ranks
-from .totals import Totals, Weighing, WindowEnd, gather_ends, totals_of
 
 _STREAM = -1  # stands for a length of None in a collective
 
@@ -21,10 +27,12 @@ class PassStart(NamedTuple):
     tail: int
     global_step: int
     window_start: int  # the place in the pass of this window's first batch
-    sampler_checksum: int  # these three are 0 without a WindowSampler
+    place: int
+    sampler_checksum: int  # these four are 0 without a WindowSampler
     sampler_rank: int
     sampler_world_size: int
-    place: int
+    sampler_seat_is_given: bool
+    updates: int = 0
     length: int = _STREAM
     promised_epochs: int = 0  # what total_steps() was asked while it knew only this rank
     promised_steps: int = 0  # and what it answered
@@ -37,6 +45,52 @@ class PassExtent(NamedTuple):
     first_shared_place: int  # the first batch at which every rank had entered a block
 
 
+class Weighing(enum.IntEnum):
+    """How a window's losses are combined. The first batch that weighs anything settles it."""
+
+    UNDECIDED = 0
+    SUMS = 1
+    MEANS_OVER_SAMPLES = 2
+    MEANS_OVER_GIVEN_WEIGHTS = 3
+
+
+class Lost(enum.IntEnum):
+    """Why a window makes no update."""
+
+    NO = 0
+    BACKWARD = 1  # one failed half-way, or a guard raised
+    EDIT = 2  # to shards of its gradients, which not every rank can see
+
+
+class Totals(NamedTuple):
+    """What a window has gathered, on one rank or on all."""
+
+    lost: Lost
+    weighing: Weighing
+    weight: float
+    loss: Tensor | float  # the sum of weight * loss, or of the losses if they are sums
+    left_out: bool = False  # something that `wrap(totals=)` has counted is not in it
+    metrics: MetricSums | None = None
+
+
+class WindowEnd(NamedTuple):
+    """What a rank says at a window's end, whether or not it ran the closing backward."""
+
+    steps: int
+    place: int  # of the closing batch in its pass
+    model: int = -1  # which of the loader's models this is
+    missed: bool = False  # this rank ran no closing backward
+    gave_up: bool = False  # its chunks raised an error, which the others must hear of
+    lost: Lost = Lost.NO
+    left_out: bool = False
+    weighing: Weighing = Weighing.UNDECIDED
+    metrics_code: int = NO_METRICS
+    updates: int = 0
+    rate: float = 0.0
+    weight: float = 0.0
+    loss: Tensor | float = 0.0
+
+
 class Peers:
     """The ranks that read their shares of the same data, and so end windows together."""
 
@@ -44,20 +98,13 @@ class Peers:
         self.group = group  # from wrap(group=)
         # Without a group the ranks are unknown until the first block of a distributed model.
         self.ranks = group if group is not None and group.size > 1 else None
-        self.ignores_other_processes = False
-        self.reducer_armed = False  # DDP has had a closing forward, perhaps with no backward
-        self.named_totals, self.named_metrics = NamedNumbers(), NamedMetrics()
+        self.ignores_other_processes = False  # for `check`, which one rank may call alone
+        self.named_totals, self._named_metrics = NamedNumbers(), NamedMetrics()
+        self.updates = 0  # that this rank has made since the ranks last compared
+        self.optimizer: weakref.ref[Any] | None = None  # that made the latest
         self._longest_by_length: dict[int, int] = {}  # from the latest pass
         self._total_steps_answers: dict[int | None, tuple[int, int]] = {}  # by own length
-        self._missed: tuple[object, Totals] | None = None  # the latest such turn, and the answer
-
-    def ignore_other_processes(self) -> None:
-        """Treat every model as local, for `check`, which one rank may call alone."""
-        self.ignores_other_processes = True
-
-    def include(self, ranks: Ranks | None) -> None:
-        """A model is averaged over `ranks`. The first such model decides for the loader."""
-        self.ranks = self.ranks or ranks
+        self._missed: object = None  # the latest turn on which this rank ran no closing backward
 
     def seat(self) -> tuple[int, int]:
         """This process's rank, and how many share the data."""
@@ -92,35 +139,123 @@ class Peers:
             length=_STREAM if length is None else length,
             promised_epochs=epochs,
             promised_steps=answer,
+            updates=self.updates,
         )
+        self.updates = 0
         starts = ranks.gather(Occasion.STARTING_A_PASS, mine)
         _check_samplers(ranks, starts)
         _check_settings(ranks, starts)
+        _check_updates(ranks, [start.updates for start in starts])
         longest = _longest([start.length for start in starts])
         if longest is not None:
             _check_promises(ranks, starts, lambda epochs: total_steps(longest, epochs))
             self._longest_by_length = {mine.length: longest}
         return PassExtent(longest, int(max(start.place for start in starts)))
 
-    def report_missed(
-        self, turn: object, steps: int, place: int, open_windows: int, spoiled: bool
-    ) -> Totals:
+    def close_window(self, own: Totals, steps: int, place: int, model: int) -> Totals:
+        """The window's totals over all ranks. The numbers say which window, for them to compare."""
+        ranks, metrics = self.ranks, own.metrics or {}
+        assert ranks is not None
+        ends = self._gather_ends(
+            WindowEnd(
+                steps,
+                place,
+                model,
+                lost=own.lost,
+                left_out=own.left_out,
+                weighing=own.weighing,
+                metrics_code=self._named_metrics.code(metrics),
+                weight=own.weight,
+                # Where the weights meet on the CPU, taking the loss there would wait for it.
+                loss=own.loss if ranks.accelerator is None else 0.0,
+            )
+        )
+        totals = Totals(
+            lost=Lost(int(max(end.lost for end in ends))),
+            weighing=Weighing(int(max(end.weighing for end in ends))),
+            weight=math.fsum(end.weight for end in ends),
+            loss=sum(end.loss for end in ends),
+            left_out=any(end.left_out for end in ends),
+        )
+        if ranks.accelerator is not None:
+            loss = torch.zeros((), dtype=torch.float64, device=ranks.accelerator)
+            loss += own.loss.to(loss.device) if isinstance(own.loss, Tensor) else own.loss
+            totals = totals._replace(loss=ranks.add_up(loss))
+        if any(codes := [int(end.metrics_code) for end in ends]):
+            totals = totals._replace(metrics=self._named_metrics.add_up(ranks, metrics, codes))
+        return totals
+
+    def report_missed(self, turn: object, steps: int, place: int, held: int) -> int:
         """Say, once for each turn, that this rank ran no closing backward.
 
-        It raises unless all ranks missed it. The answer's weight is their open windows.
+        It raises unless all ranks missed it. Returns how many of their windows `held` something.
         """
-        assert self.ranks is not None
-        if self._missed is None or self._missed[0] is not turn:
-            self.reducer_armed = True
-            # Noted first, so that a loop which catches the error does not ask again alone.
-            self._missed = turn, Totals(False, Weighing.UNDECIDED, 0.0, 0.0)
-            end = WindowEnd(steps, place, missed=True, spoiled=spoiled, weight=open_windows)
-            self._missed = turn, totals_of(gather_ends(self.ranks, end))
-        return self._missed[1]
+        if self._missed is turn:
+            return 0
+        self._missed = turn  # first, so that a loop which catches the error does not ask again
+        ends = self._gather_ends(WindowEnd(steps, place, missed=True, weight=held))
+        return int(sum(end.weight for end in ends))
 
-    def disarm_reducer(self) -> None:
-        """A backward has gone through the wrappers."""
-        self.reducer_armed = False
+    def give_up(self, steps: int, place: int, model: int) -> None:
+        """Make the other ranks raise where they wait for this one's totals."""
+        with suppress(AccumulationError):  # this rank has a better one to raise
+            self._gather_ends(WindowEnd(steps, place, model, gave_up=True))
+
+    def _gather_ends(self, mine: WindowEnd) -> list[WindowEnd]:
+        """Every rank's. It raises on all of them unless all are closing the same window."""
+        assert self.ranks is not None
+        optimizer = None if self.optimizer is None else self.optimizer()
+        rate = None if optimizer is None else optimizer.param_groups[0].get("lr")
+        # A rate that is a tensor may be on a device, and reading it would make the host wait.
+        mine = mine._replace(updates=self.updates, rate=rate if isinstance(rate, float) else 0.0)
+        self.updates = 0
+        ends = self.ranks.gather(Occasion.CLOSING_A_WINDOW, mine)
+        _check_ends(self.ranks, ends)
+        return ends
+
+
+def _check_ends(ranks: Ranks, ends: list[WindowEnd]) -> None:
+    ranks.agree((end.steps for end in ends), "steps", SAME_STEPS)
+    if failed := [rank for rank, end in zip(ranks.members, ends, strict=True) if end.gave_up]:
+        raise AccumulationError(
+            f"Rank {', '.join(map(str, failed))} raised an error in backward_in_chunks(), so this "
+            "window makes no update on any rank. That rank's error gives the cause."
+        )
+    absent = [rank for rank, end in zip(ranks.members, ends, strict=True) if end.missed]
+    if 0 < len(absent) < ranks.size:
+        raise AccumulationError(
+            f"Rank {', '.join(map(str, absent))} skipped the backward that closes this window, so "
+            "the ranks' gradients cannot be averaged. To skip a batch on one rank, run its block "
+            "and call micro.backward(loss, weight=0)."
+        )
+    ranks.agree((end.place for end in ends), "the batch that closes this window", SAME_PLACE)
+    same_blocks = "Enter the same blocks on every rank."
+    ranks.agree((end.model for end in ends), "which model's window this is", same_blocks)
+    if len({end.weighing for end in ends} - {Weighing.UNDECIDED}) > 1:
+        raise AccumulationError(
+            "The ranks weigh their losses differently, so their gradients would not add up to one "
+            "batch. Pass weight= on all ranks or none, and the same reduction= on each."
+        )
+    _check_updates(ranks, [end.updates for end in ends])
+    # Hosts may round a cosine differently, and a rank whose optimizer is gone says 0.
+    if rates := [end.rate for end in ends if end.rate]:
+        if not math.isclose(min(rates), max(rates), rel_tol=1e-9):
+            raise AccumulationError(
+                f"The ranks disagree on the learning rate ({ranks.describe([e.rate for e in ends])}"
+                "), so their replicas would drift apart. Give each the same schedule: take its "
+                "length from loader.total_steps(epochs), with wrap(..., group=), rather than from "
+                "len(loader), and step a plateau scheduler on a metric that all ranks share."
+            )
+
+
+def _check_updates(ranks: Ranks, updates: list[int]) -> None:
+    if len(set(updates)) > 1:
+        raise AccumulationError(
+            f"Only some ranks stepped on the last window ({ranks.describe([*map(int, updates)])} "
+            "updates), so their replicas have drifted apart. Call micro.step(optimizer) on every "
+            "batch, and decide on a skip by a number that all ranks share, such as "
+            "micro.window_loss."
+        )
 
 
 def _longest(lengths: list[float]) -> int | None:
@@ -144,8 +279,12 @@ def _check_samplers(ranks: Ranks, starts: list[PassStart]) -> None:
         "window_tokens and lengths).",
     )
     seats = [(int(start.sampler_rank), int(start.sampler_world_size)) for start in starts]
-    has_samplers = any(world_size for _, world_size in seats)
-    if has_samplers and sorted(seats) != [(rank, ranks.size) for rank in range(ranks.size)]:
+    shares = max(world_size for _, world_size in seats)
+    if not shares:
+        return
+    # Under context parallelism several ranks take one seat, and each a part of its sequences.
+    copies = ranks.size // shares if all(s.sampler_seat_is_given for s in starts) else 1
+    if sorted(seats) != [(n, shares) for n in range(shares) for _ in range(copies)]:
         described = ranks.describe([f"{rank} of {world_size}" for rank, world_size in seats])
         raise AccumulationError(
             f"The WindowSamplers ({described}) do not match the model's {ranks.size} ranks, so "

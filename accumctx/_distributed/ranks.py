@@ -147,6 +147,3 @@ class Ranks:
         for group in self.groups:
             dist.all_reduce(tensor, group=group)
         return tensor
-
-    def average(self, tensor: Tensor) -> None:
-        self.add_up(tensor).div_(self.size)

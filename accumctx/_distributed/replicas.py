@@ -1,91 +1,55 @@
-"""One model's copies on the ranks: when they sync, and what they add up."""
+"""One model's copies on the ranks: when they sync, and how a backward goes through them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from .. import _torch
-from .._errors import AccumulationError
 from .adapter import Adapter
-from .named import NamedMetrics
 from .ranks import Occasion
-from .totals import Totals, WindowEnd, gather_ends, totals_of
+
+Filter = Callable[[Tensor], Tensor | None]
 
 
 class Replicas:
     """All of a model's adapters as one. A plain model has none, and then this does nothing."""
 
-    def __init__(self, adapters: Sequence[Adapter], metrics: NamedMetrics) -> None:
-        self._metrics = metrics
+    def __init__(self, adapters: Sequence[Adapter]) -> None:
         self.adapters = adapters
         self.size = adapters[0].ranks.size if adapters else 1
         self.ranks = adapters[0].ranks if self.size > 1 else None
 
-    def set_sync(self, closing: bool, every_batch: bool | None, undo: ExitStack) -> bool:
-        """Set the switches for one batch, until `undo` closes. Returns whether any is on."""
-        any_on = False
+    def start_block(
+        self, closing: bool, every_batch: bool | None, is_retry: bool, undo: ExitStack
+    ) -> None:
+        """Set the switches for one batch, until `undo` closes."""
         for adapter in self.adapters:
-            always = adapter.syncs_every_batch if every_batch is None else every_batch
-            sync = closing or always or adapter.must_sync
-            adapter.set_sync(sync, undo)
-            any_on |= sync
-        return any_on
+            always = adapter.is_sharded if every_batch is None else every_batch
+            adapter.share_buffers(is_retry=is_retry)
+            adapter.set_sync(closing or always or adapter.must_sync, undo)
 
-    def hold_back(self, every_batch: bool | None, undo: ExitStack) -> bool:
-        """Set them for a chunk that does not end its batch. Returns whether any is still on."""
-        # Under FSDP all ranks have as many chunks, and reducing keeps the gradients sharded.
-        held = [each for each in self.adapters if not each.is_sharded or every_batch is False]
-        for adapter in held:
-            adapter.hold_back(undo)
-        return len(held) < len(self.adapters)
+    def hold_back(self, every_batch: bool | None, undo: ExitStack) -> None:
+        """Set them for a chunk that does not end its batch."""
+        for adapter in self.adapters:
+            # Under FSDP all ranks have as many chunks, and reducing keeps the gradients sharded.
+            if not adapter.is_sharded or every_batch is False:
+                adapter.hold_back(undo)
 
     def defer_reduction(self, undo: ExitStack) -> None:
         for adapter in self.adapters:
             adapter.defer_reduction(undo)
-
-    def give_up(self, steps: int, place: int, model: int) -> None:
-        """Make the other ranks raise where they wait for this one's totals."""
-        if self.ranks is not None:
-            with suppress(AccumulationError):  # this rank has a better one to raise
-                gather_ends(self.ranks, WindowEnd(steps, place, model, gave_up=True))
 
     def is_sharded(self) -> bool:
         return any(adapter.is_sharded for adapter in self.adapters)
 
     def has_static_graph(self) -> bool:
         return any(adapter.has_static_graph for adapter in self.adapters)
-
-    def total(self, own: Totals, steps: int, place: int, model: int) -> Totals:
-        """The window's totals over all ranks. The numbers say which window, for them to compare."""
-        ranks, metrics = self.ranks, own.metrics or {}
-        if ranks is None:
-            return own
-        end = WindowEnd(
-            steps,
-            place,
-            model,
-            spoiled=own.spoiled,
-            left_out=own.left_out,
-            weighing=own.weighing,
-            metrics_code=self._metrics.code(metrics),
-            weight=own.weight,
-            # Where the weights meet on the CPU, taking the loss there would wait for the forward.
-            loss=own.loss if ranks.accelerator is None else 0.0,
-        )
-        ends = gather_ends(ranks, end)
-        totals = totals_of(ends)
-        if ranks.accelerator is not None:
-            loss = torch.zeros((), dtype=torch.float64, device=ranks.accelerator)
-            loss += own.loss.to(loss.device) if isinstance(own.loss, Tensor) else own.loss
-            totals = totals._replace(loss=ranks.add_up(loss))
-        if any(codes := [int(end.metrics_code) for end in ends]):
-            totals = totals._replace(metrics=self._metrics.add_up(ranks, metrics, codes))
-        return totals
 
     def largest(self, number: float, occasion: Occasion = Occasion.IN_MID_WINDOW) -> float:
         """The largest of the ranks' numbers."""
@@ -100,22 +64,25 @@ class Replicas:
         retain_graph: bool,
         inputs: tuple[Tensor, ...],
         params: list[Tensor],
+        closing: bool,
     ) -> None:
-        """A backward through the wrappers. With no `seed` it adds nothing to `params`."""
+        """A backward through the wrappers. With no `seed` its own loss adds nothing."""
         for adapter in self.adapters:
-            adapter.before_backward()
+            adapter.before_backward(closing)
         if inputs:
             stand_ins = self.stand_ins()
             inputs = tuple(stand_ins.get(id(param), param) for param in inputs)
         if seed is not None:
             _torch.backward(loss, seed, retain_graph, inputs)
         else:
-            with self._muted(params):  # the other ranks wait for this backward's collectives
-                _torch.backward(loss, torch.ones_like(loss), retain_graph, inputs)
+            # The other ranks wait for this backward's collectives, and their losses may reach
+            # this rank's parameters through one in the forward, such as SyncBatchNorm's.
+            with self._filtered(params, _without_nans, _without_zeros):
+                _torch.backward(loss, torch.zeros_like(loss), retain_graph, inputs)
         for adapter in self.adapters:
             with ExitStack() as undo:
                 if (stand_in := adapter.deferred_reduction(undo)) is not None:
-                    undo.enter_context(self._muted(params))
+                    undo.enter_context(self._filtered(params, torch.zeros_like, _nothing))
                     _torch.backward(stand_in, torch.ones_like(stand_in), False, ())
 
     def after_backward(self, closing: bool) -> None:
@@ -123,14 +90,16 @@ class Replicas:
             adapter.after_backward(closing)
 
     @contextmanager
-    def _muted(self, params: list[Tensor]) -> Iterator[None]:
-        """Keep a backward from adding anything to `.grad`, even a NaN."""
+    def _filtered(
+        self, params: list[Tensor], if_needed: Filter, if_optional: Filter
+    ) -> Iterator[None]:
+        """Pass each gradient through a filter, by whether its wrapper needs one on every rank."""
         groups = [(adapter.leaves(), adapter.tolerates_unused) for adapter in self.adapters]
         groups.append((self.not_averaged(params), self.ranks is None))
         nodes = []  # a reentrant checkpoint has no graph yet to keep them, and their hooks, alive
         with ExitStack() as hooks:
             for leaves, may_be_unused in groups:
-                hook = _no_gradient if may_be_unused else _zero_gradient
+                hook = functools.partial(_apply, if_optional if may_be_unused else if_needed)
                 for leaf in leaves:
                     if leaf.requires_grad and not nn.parameter.is_lazy(leaf):
                         nodes.append(get_gradient_edge(leaf).node)
@@ -163,13 +132,23 @@ class Replicas:
 
     def reduces_whole_sum(self) -> bool:
         """Whether some wrapper averages all that is in `.grad`, and nothing else."""
-        return any(adapter.reduces_whole_sum for adapter in self.adapters)
+        return any(not adapter.is_sharded for adapter in self.adapters)
 
 
-def _no_gradient(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+def _apply(filter_: Filter, grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if grad is None else filter_(grad) for grad in grads)
+
+
+def _without_nans(grad: Tensor) -> Tensor:
+    """A loss that is skipped may be NaN, which a seed of 0 does not cure."""
+    return (grad.coalesce() if grad.is_sparse else grad).nan_to_num(0, 0, 0)
+
+
+def _without_zeros(grad: Tensor) -> Tensor | None:
+    grad = _without_nans(grad)
+    return grad if _torch.has_values(grad) else _nothing(grad)
+
+
+def _nothing(grad: Tensor) -> Tensor | None:
     # Zeros would mark the parameter as used, and weight decay would then move it.
-    return tuple(torch.zeros_like(g) if g is not None and g.is_sparse else None for g in grads)
-
-
-def _zero_gradient(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    return tuple(None if grad is None else torch.zeros_like(grad) for grad in grads)
+    return torch.zeros_like(grad) if grad.is_sparse else None

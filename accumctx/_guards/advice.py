@@ -1,82 +1,113 @@
-"""Warnings for loops that run, but not as the big batch would. Each comes once for a loader."""
+"""Warnings for loops that may not be the big batch's run. Each comes once for a loader."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DistributedSampler
 
-from .._core.accumulator import Accumulator
-from .._core.passes import Pass
-from .._core.rules import Slot
+from .._batches import arrays_in
 from .._data import samplers
 from .._errors import warn
-from .._norms import batch_norms
-from .._torch import HALVES
+from .._model import Model
+from .._norms import BATCH_NORM_REMEDY, batch_norms, listed
+from .._passes import Turn
+from .._torch import HALVES, leaves_of
+from .._window import Term, Window
+from .labels import LabelWatch
 
-_LONG_WINDOW = 32  # micro-batches; a bf16 sum of this many is about 0.6% off
-BATCH_NORM_REMEDY = (
-    "Use GroupNorm or LayerNorm, or put those layers in eval() mode, with "
-    "track_running_stats=True and before any torch.jit.trace."
-)
+LONG_WINDOW = 32  # micro-batches; a bf16 sum of this many is about 0.6% off
 
 
 class Advice:
     """Remembers what has been said, and the little that it needs in order to know what to say."""
 
     def __init__(self) -> None:
+        self.labels: LabelWatch | None = LabelWatch()  # until the run's first window has closed
+        self.idle_rests = 0
+        self.heard_from: set[int] = set()  # the ids of optimizers whose step has fired a hook
+        self.rate: Any = None  # the learning rate, as last seen
         self._topics: set[str] = set()
-        self._idle_rests = 0
+        self._rate_moves: list[Turn] = []  # batches in a row on which it had changed
+        self._early: _EarlySteps | None = None
 
-    def has_warned(self, topic: str) -> bool:
-        return topic in self._topics
-
-    def warn_once(self, topic: str, message: str) -> None:
+    def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._topics:
             self._topics.add(topic)
             warn(message)
 
     # The model
 
-    def check_model(self, accumulator: Accumulator, slot: Slot) -> None:
+    def check_model(self, window: Window, turn: Turn) -> None:
         """At the start of a window."""
-        model, batches = accumulator.model, slot.batches_to_come + 1
-        if model.norms and (model.replicas.ranks or not slot.closing):
-            self._check_batch_norm(accumulator, one_batch=slot.closing)
-        if batches >= _LONG_WINDOW and accumulator.window.options.sum_dtype is None:
-            if not self.has_warned("half") and model.trains_dtype(*HALVES):
-                self.warn_once(
+        model, batches = window.model, turn.to_come + 1
+        if model.norms and (model.replicas.ranks or not turn.closing):
+            self.check_batch_norm(model, one_batch=turn.closing)
+        if batches >= LONG_WINDOW and window.options.sum_dtype is None:
+            if "half" not in self._topics and model.trains_dtype(*HALVES):
+                self._warn_once(
                     "half",
                     f"The gradients of {batches} micro-batches are being summed in bf16 or fp16, "
                     "where rounding loses the later ones. Pass "
                     "accumulate(..., sum_dtype=torch.float32).",
                 )
 
-    def check_chunks(self, accumulator: Accumulator, count: int) -> None:
-        if count > 1 and accumulator.model.norms:
-            self._check_batch_norm(accumulator, one_batch=False)
+    def check_batch_norm(self, model: Model, *, one_batch: bool = False) -> None:
+        if not model.norms or (topic := f"batch norm {id(model.norms[0])}") in self._topics:
+            return
+        roots = model.roots
+        if names := [n for root in roots for n in batch_norms(root, across_ranks_only=one_batch)]:
+            self._warn_once(
+                topic,
+                f"BatchNorm in training mode ({listed(names)}) normalises each micro-batch by its "
+                "own statistics, so the result depends on the split. " + BATCH_NORM_REMEDY,
+            )
 
-    def check_batch_is_its_window(self, slot: Slot) -> None:
-        if slot.micro_step or not slot.closing:
-            self.warn_once(
+    def check_chunks(self, model: Model, turn: Turn, batch: Any, count: int) -> None:
+        """The losses of this block will be of `count` chunks of `batch`."""
+        if count > 1:
+            self.check_batch_norm(model)
+        if self.labels is not None:
+            is_split = count > 1 or turn.steps > 1 or model.replicas.size > 1
+            turn.contents = (arrays_in(batch), {}) if is_split else None
+
+    def check_batch_is_its_window(self, turn: Turn) -> None:
+        if turn.micro_step or not turn.closing:
+            self._warn_once(
                 "chunked forward",
                 "This window has several micro-batches, and only the samples of one batch meet in "
                 "its loss, so the update is not the big batch's. Make the batch the whole window, "
                 "with steps=1, and let forward_in_chunks() cut it.",
             )
 
-    def _check_batch_norm(self, accumulator: Accumulator, *, one_batch: bool) -> None:
-        topic = f"batch norm {id(accumulator.model.norms[0])}"
-        if self.has_warned(topic):
-            return
-        roots = accumulator.model.roots
-        if names := [n for root in roots for n in batch_norms(root, across_ranks_only=one_batch)]:
-            self.warn_once(
-                topic,
-                f"BatchNorm in training mode ({listed(names)}) normalises each micro-batch by its "
-                "own statistics, so the result depends on the split. " + BATCH_NORM_REMEDY,
+    def watch_stepped_models(self, windows: Iterable[Window], turn: Turn, undo: ExitStack) -> None:
+        """In a new model's closing block. An alternating GAN has stepped the other one by now."""
+        stepped = [w.model for w in windows if w.closed_on is turn and w.was_stepped()]
+        if stepped:
+            self._early = _EarlySteps(stepped)
+            undo.callback(setattr, self, "_early", None)
+            # A stepped model may be used under no_grad, and be in no graph.
+            for root in (root for model in stepped for root in model.roots):
+                undo.callback(root.register_forward_pre_hook(self._early.witness).remove)
+
+    def check_new_model(self, turn: Turn, term: Term) -> None:
+        """Before a backward, while the model is new."""
+        if term.closing and self._early is not None and self._early.reach(term.loss):
+            self._warn_once(
+                "early step",
+                "One model was stepped before another's closing backward, which uses it: this "
+                "micro-batch sees its new weights and the earlier ones saw the old, so the result "
+                "depends on the split. Call both micro.step() after both micro.backward().",
             )
+        is_default = term.reduction == "mean" and not (term.weight_is_given or turn.filler)
+        if self.labels is not None and is_default and term.is_first:
+            if "labels" not in self._topics and (message := self.labels.look(turn)):
+                self._warn_once("labels", message)
 
     # The data
 
@@ -85,27 +116,17 @@ class Advice:
             if isinstance(sampler, DistributedSampler):
                 dataset: Any = sampler.dataset
                 if (repeats := sampler.total_size - len(dataset)) > 0:
-                    self.warn_once(
+                    self._warn_once(
                         "padding",
                         f"DistributedSampler repeats {repeats} of the {len(dataset)} samples to "
                         "even out the ranks, so they count twice in each epoch. Use a "
                         "WindowSampler, or DistributedSampler(..., drop_last=True).",
                     )
 
-    def warn_of_read_ahead(self) -> None:
-        self.warn_once(
-            "read ahead",
-            "Something outside wrap() reads batches ahead of the blocks, so window ends and sample "
-            "counts belong to later batches than those being trained on. Put wrap() outside it: "
-            "wrap(prefetcher(loader), steps).",
-        )
-
-    def check_idle_rest(self, pass_: Pass) -> None:
-        """An evaluation, or a loop that skips all of it. They look alike until it is repeated."""
-        if not (pass_.start.loaded and torch.is_grad_enabled()):
-            return
-        self._idle_rests += 1
-        if self._idle_rests == 2:
+    def check_idle_rest(self) -> None:
+        """A resumed pass has had no block. Only repeating that shows that it is no evaluation."""
+        self.idle_rests += torch.is_grad_enabled()
+        if self.idle_rests == 2 and torch.is_grad_enabled():
             warn(
                 "The rest of the resumed pass has been read twice with no block. Like an "
                 "evaluation, that leaves it pending, so training will never get past it. Skip a "
@@ -113,9 +134,49 @@ class Advice:
                 "evaluations, run them under torch.no_grad()."
             )
 
-    def note_restarted(self) -> None:
-        self._idle_rests = 0
+    # The schedule
+
+    def note_new_rate(self, rate: Any, turn: Turn) -> None:
+        """On this batch the learning rate is another object than `self.rate`."""
+        before, self.rate = self.rate, rate
+        if type(rate) is Tensor or before is None or rate == before:  # a tensor would make us wait
+            return
+        if self._rate_moves and self._rate_moves[-1].place != turn.place - 1:
+            self._rate_moves = []
+        self._rate_moves = [*self._rate_moves[-3:], turn]
+        # One move is a plateau scheduler or a hand-set rate; a run of them is a stray scheduler.
+        if len(self._rate_moves) >= 3 and sum(t.micro_step > 0 for t in self._rate_moves) >= 2:
+            self._warn_once(
+                "learning rate",
+                "The learning rate changes on every micro-batch, so the schedule runs `steps` "
+                "times too fast. Step the scheduler through micro.step(optimizer, scheduler), or "
+                "use the one that loader.gate(optimizer, scheduler) returns.",
+            )
+
+    @contextmanager
+    def counting_moves_of(self, scheduler: Any) -> Iterator[None]:
+        """Around one step of a scheduler. Accelerate's moves the one inside it for each rank."""
+        inner = getattr(scheduler, "scheduler", None)
+        before = inner.last_epoch if isinstance(inner, LRScheduler) else None
+        yield
+        if inner is not None and before is not None and (moves := inner.last_epoch - before) > 1:
+            self._warn_once(
+                "scheduler",
+                f"{type(scheduler).__name__}.step() moved its schedule {moves} times for "
+                "one update, so the schedule depends on the number of ranks. Leave the scheduler "
+                "out of accelerator.prepare(), and give it a length of loader.total_steps(epochs).",
+            )
 
 
-def listed(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+class _EarlySteps:
+    """Whether a block uses some models that have been stepped on its batch."""
+
+    def __init__(self, models: list[Model]) -> None:
+        self._keys = {key for model in models for key in model.held}
+        self._were_called = False
+
+    def witness(self, module: nn.Module, args: Any) -> None:
+        self._were_called = True
+
+    def reach(self, loss: Tensor) -> bool:
+        return self._were_called or any(id(leaf) in self._keys for leaf in leaves_of(loss))

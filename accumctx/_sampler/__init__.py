@@ -16,7 +16,7 @@ from typing import NamedTuple, SupportsIndex
 from torch.utils.data import Sampler
 
 from .._errors import integer
-from .._world import world
+from .._torch import world
 from . import packing
 from .packing import as_lengths
 
@@ -62,6 +62,8 @@ class WindowSampler(Sampler[list[int]]):
 
     _window_tokens: int | None = None  # older pickles lack it
 
+    _seat_is_given = False  # pickles of 0.2.0 lack it
+
     def __init__(
         self,
         data: Sized | SupportsIndex,
@@ -102,6 +104,7 @@ class WindowSampler(Sampler[list[int]]):
             self._windows = packing.ceil_div(self._used, self._window_size)
         self._rank = integer("rank", world()[0] if rank is None else rank, 0)
         self._world_size = integer("world_size", world()[1] if world_size is None else world_size)
+        self._seat_is_given = world_size is not None
         if self._rank >= self._world_size:
             raise ValueError(
                 f"rank must be less than world_size={self._world_size}, got {self._rank}."

@@ -56,7 +56,6 @@ class Memory:
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("scaled", [False, True])
-@pytest.mark.also_without_guards
 def test_it_halves_until_it_fits_and_remembers(place, scaled):
     batches, model = make_batches(3, 13), make_model()
     memory = Memory(model, 5, place)
@@ -70,7 +69,6 @@ def test_it_halves_until_it_fits_and_remembers(place, scaled):
 
 
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.also_without_guards
 def test_chunks_that_had_been_added_are_not_counted_twice(place):
     (batch,), model = make_batches(1, 12), make_model()
     memory = Memory(model, 6, place)
@@ -92,7 +90,6 @@ def test_chunks_that_had_been_added_are_not_counted_twice(place):
 @pytest.mark.filterwarnings("ignore:BatchNorm in training mode")
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("batch_norm", [False, True])
-@pytest.mark.also_without_guards
 def test_dropout_and_buffers_equal_a_plain_run_begun_at_that_size(place, batch_norm):
     def noisy(model, chunk):
         return sample_loss(model, chunk) * random.uniform(0.5, 1)
@@ -124,7 +121,6 @@ def test_it_starts_with_the_whole_batch_within_max_tokens():
     assert memory.tried == [12, 8, 4]
 
 
-@pytest.mark.also_without_guards
 def test_each_model_has_its_own_size_which_lasts_over_passes():
     loader, models = wrap(make_batches(1, 8)), [make_model(), make_model()]
     memories = [Memory(models[0], 2), Memory(models[1], 4)]
@@ -203,7 +199,7 @@ def test_a_real_limit_on_memory():
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_a_plain_tensor_outside_the_model_loses_the_failed_attempts_gradient(place):
+def test_a_plain_tensor_beside_the_model_loses_the_failed_attempts_gradient(place):
     model, (batch,) = make_model(), make_batches(1, 13)
     scale = torch.tensor(1.3, dtype=torch.float64, requires_grad=True)
 
@@ -212,6 +208,6 @@ def test_a_plain_tensor_outside_the_model_loses_the_failed_attempts_gradient(pla
 
     (wanted,) = torch.autograd.grad(loss_fn(batch), scale)
     Memory(model, 5, place)
-    with block(model) as micro:
+    with block([model, scale]) as micro:
         micro.backward_in_chunks(loss_fn, batch, "auto")
     assert_same([scale.grad], [wanted])

@@ -23,8 +23,6 @@ from tests.support.oracle import (
     token_loss,
 )
 
-pytestmark = pytest.mark.also_without_guards
-
 
 @pytest.mark.parametrize("steps", [1, 2, 3])
 @pytest.mark.parametrize("chunk_size", [1, 3, 7, 100])

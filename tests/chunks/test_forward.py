@@ -22,7 +22,6 @@ from tests.support.oracle import (
     sgd,
 )
 
-pytestmark = pytest.mark.also_without_guards
 Outputs = namedtuple("Outputs", "logits rest")
 
 
@@ -258,7 +257,7 @@ def test_a_function_that_takes_another_path_the_second_time_raises_in_any_window
     def encode(x):
         outputs = model(x)
         for _ in range(depths[-1]):
-            outputs = outputs.tanh()
+            outputs = outputs.relu()  # so that the values stay the same
         return outputs
 
     with pytest.raises(AccumulationError, match="took another path"):

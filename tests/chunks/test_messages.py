@@ -138,9 +138,9 @@ def test_weights_for_some_chunks_only():
 
 
 @pytest.mark.parametrize("failing_call", [2, 5])
-def test_a_window_with_part_of_a_batch_makes_no_update(failing_call):
+def test_a_window_never_steps_on_part_of_a_batch(failing_call):
     model, loader, calls = make_model(), wrap(batches := make_batches(4, 6), 2), []
-    optimizer = sgd(model)
+    optimizer, is_first = sgd(model), failing_call == 2
 
     def loss_fn(chunk):
         calls.append(chunk)
@@ -148,13 +148,18 @@ def test_a_window_with_part_of_a_batch_makes_no_update(failing_call):
             raise OSError
         return sample_loss(model, chunk)
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", AccumulationWarning)
-        for batch in loader:
+    def run():
+        for batch in batches_left:
             with suppress(OSError), accumulate(model, loader) as micro:
                 micro.backward_in_chunks(loss_fn, batch, 2)
                 micro.step(optimizer)
-    assert_same(model, big_batch([batches[2:]]))
+
+    batches_left = iter(loader)
+    if not is_first:
+        with pytest.raises(AccumulationError, match="failed half-way"):
+            run()
+    run()
+    assert_same(model, big_batch([batches[1:2]] * is_first + [batches[2:]]))
 
 
 @pytest.mark.parametrize(

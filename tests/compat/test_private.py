@@ -9,16 +9,15 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from accumctx import _torch
+from accumctx import _torch, wrap
 from accumctx._check.trials import WideBase, argument_names, batch_in_float64
-from accumctx._core.model import survey
-from accumctx._core.optimizers import note_optimizer_called
-from accumctx._core.scalers import overflow_flags
 from accumctx._data import map_style
 from accumctx._data.reader import pass_token
 from accumctx._data.stateful import point_state_at
-from accumctx._guesses.ownership import post_accumulate_hooks
-from accumctx._guesses.precision import dtypes_into
+from accumctx._model import survey
+from accumctx._scalers import overflow_flags
+from accumctx._step import step_scheduler
+from accumctx._watches import changes, stamp
 from tests.support.oracle import decay, make_model, sgd
 
 
@@ -34,11 +33,11 @@ def test_survey_is_modules_and_parameters():
 def test_stamps_see_writes_and_replacements():
     params = [torch.ones(1, requires_grad=True) for _ in range(4)]
     sum(params[:3]).backward()
-    stamps, version = _torch.stamp(params), _torch.version(params[0])
-    assert not _torch.outdated(stamps)
+    stamps, version = stamp(params), _torch.version(params[0])
+    assert not changes(stamps)
     (params[1] + params[3]).backward()
     params[2].grad = params[2].grad.clone()
-    assert [id(entry[0]) for entry in _torch.outdated(stamps)] == list(map(id, params[1:]))
+    assert [id(entry[0]) for entry in changes(stamps)] == list(map(id, params[1:]))
     params[0].detach().add_(1)
     assert _torch.version(params[0]) > version
 
@@ -78,20 +77,9 @@ def test_backward_leaves_out_only_what_torchs_own_does_for_logs_and_context_vari
 def test_a_seed_is_reused_until_something_shares_its_memory():
     seeds, loss = _torch.Seeds(), torch.zeros(())
     first = seeds.like(loss, 0.5)
-    seeds.keep_if_unshared()
     assert seeds.like(loss, 0.5) is first
     alias = first.detach()
-    seeds.keep_if_unshared()
     assert seeds.like(loss, 0.5).data_ptr() != alias.data_ptr()
-
-
-def test_a_hook_may_be_put_straight_into_a_parameters_table():
-    param, seen = torch.ones((), requires_grad=True), []
-    post_accumulate_hooks(param)[-1] = seen.append
-    (param * 2).backward()
-    del post_accumulate_hooks(param)[-1]
-    (param * 2).backward()
-    assert seen == [param]
 
 
 def test_rescale_does_not_round_its_factor():
@@ -124,8 +112,7 @@ def test_a_scheduler_told_of_a_step_does_not_warn():
     schedulers = decay(sgd(make_model())), decay(sgd(make_model()))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        note_optimizer_called(schedulers[0])
-        schedulers[0].step()
+        step_scheduler(wrap([])._run, schedulers[0])
         assert not caught
         schedulers[1].step()
         assert len(caught) == 1
@@ -170,4 +157,12 @@ def test_following_a_stateful_loaders_iterator():
 
 def test_a_graph_node_tells_its_gradients_dtypes():
     half = torch.ones(1, requires_grad=True).half()
-    assert dtypes_into(half.grad_fn) == [torch.float16]
+    assert _torch.uses_fp16(half.float().sum())
+    assert not _torch.uses_fp16(torch.ones(1, requires_grad=True).sum())
+
+
+def test_a_product_tells_its_constant_factor():
+    leaf, factor = torch.ones(2, requires_grad=True), torch.ones(2)
+    assert _torch.last_factor(leaf * factor) is factor
+    assert _torch.last_factor((leaf * factor).sum(), summed=True) is factor
+    assert _torch.last_factor(leaf * leaf) is None

@@ -6,11 +6,11 @@ from collections import Counter
 from pathlib import Path
 
 import accumctx
-from accumctx import wrap
-from tests.support.oracle import make_batches, make_model, sgd, train_on
+from accumctx import accumulate, wrap
+from tests.support.oracle import make_loader, make_model, sample_loss, sgd
 
 PACKAGE = Path(accumctx.__file__).parent
-MOST_CALLS = 42
+MOST_CALLS, MOST_FILES = 200, 15
 
 
 def calls_in_the_package(run):
@@ -31,16 +31,24 @@ def calls_in_the_package(run):
     return calls
 
 
-def test_a_micro_batch_in_mid_window_makes_few_calls():
-    model, loader = make_model(), wrap(make_batches(32), 8)
+def test_a_steady_window_makes_few_calls_in_few_files_and_searches_nothing(monkeypatch):
+    model, loader = make_model(), wrap(make_loader(64, 2), 4)
     optimizer, batches = sgd(model), iter(loader)
 
-    def micro_batch():
-        train_on(model, loader, next(batches), optimizer)
+    def window():
+        for _ in range(4):
+            batch = next(batches)
+            with accumulate(model, loader) as micro:
+                micro.backward(sample_loss(model, batch))
+                micro.step(optimizer)
 
-    for _ in range(2 * 8 + 4):  # into window 3, where the guards' costlier checks are off
-        micro_batch()
+    window(), window()
     gc.collect()  # or the finalizers of earlier tests' loaders might be counted
-    calls = calls_in_the_package(micro_batch)
-    assert (loader.state.global_step, loader.state.micro_step) == (2, 4)
-    assert 0 < calls.total() <= MOST_CALLS, calls
+    monkeypatch.delattr(gc, "get_objects")
+    monkeypatch.delattr(sys, "_current_frames")
+    third, fourth = calls_in_the_package(window), calls_in_the_package(window)
+    assert loader.state.global_step == 4
+    assert third == fourth
+    assert 0 < third.total() <= MOST_CALLS, third
+    assert len({name.partition(":")[0] for name in third}) <= MOST_FILES, sorted(third)
+    assert not any(name.endswith("nodes_of") for name in third)

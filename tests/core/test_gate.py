@@ -21,8 +21,6 @@ from tests.support.oracle import (
     train_on,
 )
 
-pytestmark = pytest.mark.also_without_guards
-
 BATCHES = make_batches(7)
 
 

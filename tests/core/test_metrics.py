@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
+from accumctx import AccumulationError, accumulate, wrap
 from tests.support.oracle import (
     assert_same,
     big_batch,
@@ -22,7 +22,6 @@ from tests.support.oracle import (
 )
 from tests.support.two_terms import count, share_of_loss, whole_loss
 
-correct = pytest.mark.also_without_guards
 WINDOWS = chunked(make_loader(17, 6), 1)
 
 
@@ -66,7 +65,6 @@ def logged(rows, steps, **options):
     return seen
 
 
-@correct
 @pytest.mark.parametrize("scaled", [False, True])
 @pytest.mark.parametrize(
     ("batch_size", "chunk_size"), [(1, None), (2, None), (6, None), (3, 2), (6, 1), (6, "auto")]
@@ -87,7 +85,6 @@ def test_metrics_are_the_big_batchs_at_any_split(batch_size, chunk_size, scaled)
     assert_same(model, big_batch(WINDOWS, token_loss))
 
 
-@correct
 @pytest.mark.parametrize("dies_in", ["forward", "backward"])
 @pytest.mark.parametrize("failing_calls", [{1}, {1, 3}])
 def test_metrics_count_once_when_auto_starts_again(failing_calls, dies_in):
@@ -115,7 +112,6 @@ def test_metrics_count_once_when_auto_starts_again(failing_calls, dies_in):
     assert_same(model, big_batch(WINDOWS, token_loss))
 
 
-@correct
 def test_beside_totals_a_metric_is_still_a_mean():
     model, loader, found = make_model(), wrap(make_loader(17, 2), 3, totals=count), []
     optimizer = sgd(model)
@@ -129,7 +125,6 @@ def test_beside_totals_a_metric_is_still_a_mean():
     assert found == of_big_batches(whole_loss)
 
 
-@correct
 @pytest.mark.parametrize("in_chunks", [False, True])
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_the_default_weight_is_the_samples_and_in_mid_window_the_mean_is_so_far(
@@ -215,12 +210,6 @@ def test_neither_what_was_given_nor_what_was_read_is_kept():
         del value
         assert given() is None
     assert micro.window_metrics == {"a": 3}
-
-
-def test_metrics_follow_a_window_that_joins_the_next():
-    with pytest.warns(AccumulationWarning, match="joins the next"):
-        seen = logged([(2, {"a": 1}), None, (1, {"a": 3}), (1, {"a": 7})], 2)
-    assert seen[-1] == {"a": 3}
 
 
 def test_metrics_follow_a_carried_window_and_a_resume_replays_them():

@@ -23,8 +23,6 @@ from tests.support.oracle import (
     train_on,
 )
 
-pytestmark = pytest.mark.also_without_guards
-
 BATCHES = make_batches(8)
 WINDOWS = chunked(BATCHES, 3)
 
@@ -110,20 +108,6 @@ def test_a_parameter_that_only_some_micro_batches_use():
     assert [p.grad if p.grad is None else p.grad.item() for p in model] == [0.25, 0.75, None]
 
 
-@pytest.mark.parametrize("by_hand", [False, True])
-def test_a_parameter_left_out_of_model_is_right(by_hand):
-    model = make_model()
-    wanted, optimizer, loader = big_batch(WINDOWS, token_loss), sgd(model), wrap(BATCHES, 3)
-    for batch in loader:
-        with accumulate(model[0], loader) as micro:
-            micro.backward(token_loss(model, batch), batch[2].sum())
-            if not by_hand:
-                micro.step(optimizer)
-            elif micro.sync_gradients:
-                optimizer.step()
-    assert_same(model, wanted)
-
-
 def test_a_trained_tensor_that_model_does_not_hold_raises():
     model, offset = make_model(), torch.zeros((), dtype=torch.float64, requires_grad=True)
     before, loader = copy.deepcopy(model), wrap(BATCHES, 3)
@@ -134,17 +118,6 @@ def test_a_trained_tensor_that_model_does_not_hold_raises():
                 micro.backward(token_loss(model, batch) + offset, batch[2].sum())
                 micro.step(optimizer)
     assert_same(model, before)
-
-
-@pytest.mark.parametrize(
-    ("kind", "first_use"), [(torch.Tensor.requires_grad_, 0), (nn.Parameter, 2)]
-)
-def test_by_hand_a_loose_tensor_or_a_later_head_is_right(kind, first_use):
-    model, loose, loader = make_model(), kind(torch.zeros(())), wrap([1, 2, 5], 3)
-    for place, weight in enumerate(loader):
-        with accumulate(model, loader) as micro:
-            micro.backward(model[2].bias.sum() + (loose if place >= first_use else 0), weight)
-    assert loose.grad.item() == pytest.approx(sum([1, 2, 5][first_use:]) / 8)
 
 
 @pytest.mark.parametrize("weights", [(1, 1, 1, 1), (1, 1, 5, 1)])
@@ -217,3 +190,23 @@ def test_a_seed_that_became_a_gradient_and_was_clipped_is_not_used_again(scaled)
             micro.backward(loss_fn(both, batch))
             micro.step(optimizer, max_grad_norm=0.1)
     assert_same(both, wanted)
+
+
+@pytest.mark.slow
+def test_a_block_inside_a_compiled_function_is_exact_and_its_forward_is_compiled():
+    def loss_fn(model, batch):
+        return model(batch[0]).square().mean()
+
+    def step(batch):
+        with accumulate(model, loader) as micro:
+            micro.backward(loss_fn(model, batch))
+            micro.step(optimizer)
+
+    torch.compiler.reset()
+    model, loader, graphs = make_model(), wrap(BATCHES, 3), []
+    optimizer = sgd(model)
+    compiled = torch.compile(step, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    for batch in loader:
+        compiled(batch)
+    assert_same(model, big_batch(WINDOWS, loss_fn))
+    assert any("linear" in code for code in graphs)

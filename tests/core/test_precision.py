@@ -7,8 +7,6 @@ from torch import nn
 from accumctx import AccumulationWarning, accumulate, wrap
 from tests.support.oracle import distance, sgd
 
-pytestmark = pytest.mark.also_without_guards
-
 
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_an_enclosing_autocast_sees_the_new_weights(by_hand):

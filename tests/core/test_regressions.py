@@ -21,8 +21,6 @@ from tests.support.oracle import (
     train_on,
 )
 
-pytestmark = pytest.mark.also_without_guards
-
 
 @pytest.mark.parametrize("steps", [1, 2, 8])
 @pytest.mark.parametrize("scaled", [False, True])

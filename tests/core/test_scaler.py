@@ -20,8 +20,6 @@ from tests.support.oracle import (
     train_on,
 )
 
-pytestmark = pytest.mark.also_without_guards
-
 
 def make_scaler(scale=1024.0, **options):
     return torch.amp.GradScaler("cpu", scale, **options)

@@ -20,8 +20,6 @@ from tests.support.oracle import (
     train_on,
 )
 
-pytestmark = pytest.mark.also_without_guards
-
 
 def test_two_models_with_a_block_each():
     batches = make_batches(7)

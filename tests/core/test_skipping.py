@@ -1,18 +1,27 @@
-"""Loops that skip a batch, or leave in mid-window."""
+"""Loops that skip a batch, leave in mid-window, or are interrupted."""
 
+import copy
 import itertools
-from contextlib import nullcontext
+import random
+import sys
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
-from accumctx import AccumulationWarning, accumulate, wrap
-from tests.support.meddling import BATCHES
+import accumctx
+from accumctx import AccumulationError, accumulate, wrap
+from tests.support.loaders import LOADERS
+from tests.support.meddling import BATCHES, bare_backward
 from tests.support.models import Dies
 from tests.support.oracle import (
     assert_same,
     big_batch,
     chunked,
+    decay,
+    distance,
     make_batches,
     make_model,
     sample_loss,
@@ -21,7 +30,7 @@ from tests.support.oracle import (
     train_on,
 )
 
-pytestmark = pytest.mark.also_without_guards
+# Skipped batches
 
 
 def run_skipping(loader, skipped, *, inside=False):
@@ -43,14 +52,68 @@ def test_continue_leaves_the_mean_of_the_rest(inside):
     assert_same(model, big_batch([b[1:3], [b[3], b[5]]], token_loss))
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("inside", [False, True])
-def test_a_skipped_closing_batch_joins_the_next_window(inside):
-    b = make_batches(9)
-    loader = wrap(b, 3)
-    with pytest.warns(AccumulationWarning, match="weight=0") as caught:
-        model = run_skipping(loader, {2}, inside=inside)
-    assert_same(model, big_batch([b[:2] + b[3:6], b[6:]], token_loss))
-    assert (len(caught), caught[0].filename, loader.state.global_step) == (1, __file__, 2)
+def test_the_loader_makes_the_step_of_a_skipped_closing_batch(inside, gated, scaled):
+    b, model, scaler = make_batches(12), make_model(), torch.amp.GradScaler("cpu", enabled=scaled)
+    loader, skipped = wrap(b, 3), {5, 8, 11}
+    scheduler = decay(optimizer := sgd(model))
+    if gated:
+        optimizer, scheduler = loader.gate(optimizer, scheduler, max_grad_norm=0.3)
+    for place, batch in enumerate(loader):
+        if place in skipped and not inside:
+            continue
+        with accumulate(model, loader, scaler=scaler) as micro:
+            if place in skipped:
+                continue
+            micro.backward(token_loss(model, batch), batch[2].sum())
+            if gated:
+                optimizer.step(), scheduler.step(), optimizer.zero_grad()
+            else:
+                micro.step(optimizer, scheduler, max_grad_norm=0.3)
+    windows = [b[:3], b[3:5], b[6:8], b[9:11]]
+    assert_same(model, big_batch(windows, token_loss, clip=0.3, schedule=decay))
+    assert loader.state.global_step == 4
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("why", ["first window", "clips by hand", "steps by hand", "unscales"])
+def test_where_that_step_is_not_known_it_raises_and_the_pass_goes_on(why, inside):
+    def run():
+        for batch, place in zip(batches, places, strict=False):
+            if place == skipped and not inside:
+                continue
+            with accumulate(model, loader) as micro:
+                if place == skipped:
+                    continue
+                micro.backward(sample_loss(model, batch))
+                if why == "clips by hand" and micro.sync_gradients:
+                    nn.utils.clip_grad_value_(model.parameters(), 99)
+                if why == "unscales":
+                    micro.unscale(optimizer)
+                if why != "steps by hand":
+                    micro.step(optimizer)
+                elif micro.sync_gradients:
+                    optimizer.step()
+
+    b, model, skipped = make_batches(9), make_model(), 2 if why == "first window" else 5
+    optimizer, batches, places = sgd(model), iter(loader := wrap(b, 3)), itertools.count()
+    with pytest.raises(AccumulationError, match="closes a window was skipped.*weight=0"):
+        run()
+    run()
+    assert_same(model, big_batch([w for n, w in enumerate(chunked(b, 3)) if n != skipped // 3]))
+    assert loader.state.global_step == 2
+
+
+def test_each_of_two_models_gets_the_step_of_a_skipped_closing_batch():
+    models, loader = (make_model(), make_model(1)), wrap(BATCHES, 4)
+    optimizers = list(map(sgd, models))
+    for place, batch in enumerate(loader):
+        for model, optimizer in zip(models, optimizers, strict=True) if place != 7 else ():
+            train_on(model, loader, batch, optimizer)
+    for seed, model in enumerate(models):
+        assert_same(model, big_batch([BATCHES[:4], BATCHES[4:7]], model=make_model(seed)))
 
 
 def test_a_step_without_the_closing_backward_takes_the_mean_of_the_rest():
@@ -62,33 +125,6 @@ def test_a_step_without_the_closing_backward_takes_the_mean_of_the_rest():
                 micro.backward(sample_loss(model, batch))
             micro.step(sgd(model))
     assert_same(model, big_batch([b[:2]]))
-
-
-@pytest.mark.parametrize("wipe", [False, True])
-def test_a_window_left_by_break_joins_the_next_full_one_unless_wiped(wipe):
-    b = make_batches(6)
-    model, loader = make_model(), wrap(b, 3)
-    optimizer = sgd(model)
-    for batch in itertools.islice(loader, 4):
-        train_on(model, loader, batch, optimizer)
-    assert loader.state.epoch == 0
-    if wipe:
-        optimizer.zero_grad()
-    with nullcontext() if wipe else pytest.warns(AccumulationWarning, match="`break` only when"):
-        for batch in loader:
-            assert loader.state.epoch == 1
-            train_on(model, loader, batch, optimizer)
-    assert_same(model, big_batch([b[:3], b[3 : 4 - wipe] + b[:3], b[3:]]))
-
-
-def test_zip_that_stops_at_the_last_batch_carries_quietly():
-    b = make_batches(3)
-    model, loader = make_model(), wrap(b, 2, tail="carry")
-    optimizer = sgd(model)
-    for _ in range(2):
-        for _, batch in zip(range(3), loader, strict=False):
-            train_on(model, loader, batch, optimizer)
-    assert_same(model, big_batch(chunked(b * 2, 2)))
 
 
 def test_a_ramp_does_not_count_a_first_window_that_was_skipped():
@@ -113,16 +149,204 @@ def test_a_skipped_batch_needs_no_forward(skipped):
     assert micro.window_loss.item() == pytest.approx(log[0][0], rel=1e-10)
 
 
+# Passes that are left
+
+
+@pytest.mark.parametrize("at_the_top", [False, True])
+@pytest.mark.parametrize("limit", [1, 3, 5, 7])
+def test_the_next_pass_finishes_a_window_left_by_break(limit, at_the_top):
+    model, loader = make_model(), wrap(BATCHES + BATCHES, 4)
+    optimizer = sgd(model)
+    for epoch in range(4):
+        for place, batch in enumerate(loader):
+            assert loader.state.epoch == epoch
+            if place == limit:
+                break
+            train_on(model, loader, batch, optimizer)
+            if place + 1 == limit and not at_the_top:
+                break
+    assert_same(model, big_batch(chunked(BATCHES[:limit] * 4, 4)))
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("how", ["zero_grad", "in place", "weights reloaded", "another model"])
+def test_a_window_left_by_break_is_dropped(how, late):
+    def drop():
+        if how == "weights reloaded":
+            model.load_state_dict(copy.deepcopy(model.state_dict()))
+        elif how != "another model":
+            optimizer.zero_grad(set_to_none=how == "zero_grad")
+
+    b = make_batches(6)
+    model, loader = make_model(), wrap(b, 3)
+    optimizer = sgd(model)
+    for batch in itertools.islice(loader, 5):
+        train_on(model, loader, batch, optimizer)
+    if how == "another model":
+        model, optimizer = copy.deepcopy((model, optimizer))
+    late or drop()
+    for place, batch in enumerate(loader):
+        if late and not place:
+            drop()
+        train_on(model, loader, batch, optimizer)
+    assert_same(model, big_batch([b[:3], b[:3], b[3:]]))
+
+
+@pytest.mark.parametrize("tail", ["step", "carry"])
+def test_a_left_window_whose_closing_batch_the_next_pass_skips_joins_no_other(tail):
+    b = make_batches(5 if tail == "carry" else 6)
+    model, loader = make_model(), wrap(b, 3, tail=tail)
+    optimizer = sgd(model)
+    for start, stop in (0, 5), (1, 4):
+        for batch in itertools.islice(loader, start, stop):
+            train_on(model, loader, batch, optimizer)
+    assert_same(model, big_batch([b[:3], b[3:5], b[1:4]]))
+
+
+def test_a_pass_beside_a_kept_iterator_finishes_its_window():
+    model, loader = make_model(), wrap(BATCHES, 4)
+    optimizer, kept = sgd(model), iter(loader)
+    for batch in itertools.chain(itertools.islice(kept, 3), itertools.islice(loader, 5)):
+        train_on(model, loader, batch, optimizer)
+    assert_same(model, big_batch(chunked(BATCHES[:3] + BATCHES[:5], 4)))
+
+
+def test_zip_that_stops_at_the_last_batch_carries_quietly():
+    b = make_batches(3)
+    model, loader = make_model(), wrap(b, 2, tail="carry")
+    optimizer = sgd(model)
+    for _ in range(2):
+        for _, batch in zip(range(3), loader, strict=False):
+            train_on(model, loader, batch, optimizer)
+    assert_same(model, big_batch(chunked(b * 2, 2)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "tail"),
+    [
+        *((kind, "step") for kind in LOADERS if "stream" not in kind),
+        *itertools.product(["sequence", "generator"], ["carry", "drop"]),
+        ("stateful", "carry"),
+    ],
+)
+@pytest.mark.slow
+def test_a_save_after_a_loop_has_stopped_on_its_last_batch_resumes_as_the_unbroken_run(kind, tail):
+    def run(saved=None):
+        torch.manual_seed(0), random.seed(0)
+        model, source = make_model(), LOADERS[kind]()
+        loader = wrap(source) if "planned" in kind else wrap(source, 3, tail=tail)
+        parts, states = (model, optimizer := sgd(model), scheduler := decay(optimizer), loader), []
+        for part, state in zip(parts, saved or (), strict=False):
+            part.load_state_dict(state)
+        if saved:
+            torch.set_rng_state(saved[-1][0]), random.setstate(saved[-1][1])
+        for _ in range(loader.state.epoch, 3):
+            for batch in loader:
+                train_on(model, loader, batch, optimizer)
+                if loader.state.end_of_dataloader:
+                    break
+            scheduler.step()
+            generators = torch.get_rng_state(), random.getstate()
+            states.append(copy.deepcopy([*(part.state_dict() for part in parts), generators]))
+        return model, states
+
+    unbroken, states = run()
+    assert states[0][3]["epoch"] == 1
+    assert_same(run(states[0])[0], unbroken)
+
+
+def test_a_backward_between_two_passes_is_no_part_of_either():
+    model, loader = make_model(), wrap(BATCHES, 4)
+    optimizer = sgd(model)
+    for _ in range(2):
+        for batch in loader:
+            train_on(model, loader, batch, optimizer)
+        bare_backward(model, optimizer, BATCHES[0])  # as for a saliency map
+    assert_same(model, big_batch(chunked(BATCHES * 2, 4)))
+
+
+# Errors and Ctrl-C
+
+
+def die_in_backward(model, loader, batch, scaler=None):
+    with suppress(KeyboardInterrupt), accumulate(model, loader, scaler=scaler) as micro:
+        micro.backward(model[2](Dies.apply(model[0](batch[0]))).mean())
+        pytest.fail("the backward has not died")
+
+
 @pytest.mark.parametrize("scaled", [False, True])
 @pytest.mark.parametrize("fatal", [0, 1, 3])
-def test_a_backward_that_dies_half_way_voids_its_window(fatal, scaled):
-    model, loader = make_model(), wrap(BATCHES, 4)
+def test_a_backward_that_dies_loses_its_batch_or_else_its_window_and_says_so_once(fatal, scaled):
+    model, loader, errors = make_model(), wrap(BATCHES, 4), []
     optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", enabled=scaled)
-    for place, batch in enumerate(loader):
-        if place != fatal:
-            train_on(model, loader, batch, optimizer, scaler=scaler)
-            continue
-        with pytest.raises(KeyboardInterrupt), accumulate(model, loader, scaler=scaler) as micro:
-            micro.backward(model[2](Dies.apply(model[0](batch[0]))).mean())
-    assert_same(model, big_batch([BATCHES[4:]]))
-    assert loader.state.global_step == 2
+    batches, places = iter(loader), itertools.count()
+    while True:
+        try:
+            if (batch := next(batches, None)) is None:
+                break
+            if next(places) == fatal:
+                die_in_backward(model, loader, batch, scaler)
+            else:
+                train_on(model, loader, batch, optimizer, scaler=scaler)
+        except AccumulationError as error:
+            errors.append(str(error))
+    assert_same(model, big_batch([BATCHES[1:4]] * (fatal == 0) + [BATCHES[4:]]))
+    assert ["backward" in error and "memory" not in error for error in errors] == [True] * (
+        fatal > 0
+    )
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_windows_first_backward_may_be_tried_again(steps):
+    model, loader = make_model(), wrap(BATCHES, steps)
+    optimizer = sgd(model)
+    for batch in loader:
+        if loader.state.micro_step == 0:
+            die_in_backward(model, loader, batch)
+        train_on(model, loader, batch, optimizer)
+    assert_same(model, big_batch(chunked(BATCHES, steps)))
+
+
+def test_an_epoch_may_be_run_again_while_a_traceback_keeps_the_last_ones_iterator():
+    def epoch(fails_at=None):
+        kept.append(bar := enumerate(loader))
+        for place, batch in bar:
+            with accumulate(model, loader) as micro:
+                if place == fails_at:
+                    raise KeyboardInterrupt
+                micro.backward(sample_loss(model, batch))
+                micro.step(optimizer)
+
+    model, loader, kept = make_model(), wrap(BATCHES, 2), []
+    optimizer = sgd(model)
+    with pytest.raises(KeyboardInterrupt):
+        epoch(fails_at=2)
+    epoch()
+    assert_same(model, big_batch(chunked(BATCHES[:2] + BATCHES, 2)))
+
+
+@pytest.mark.parametrize("place", [2, 3])
+def test_the_next_pass_trains_after_ctrl_c_at_any_call_in_a_block(place):
+    def tracer(frame, event, argument):
+        code = frame.f_code
+        if code.co_filename.startswith(package) and code.co_name != "__del__":
+            if next(calls) == moment:
+                raise KeyboardInterrupt
+
+    package, previous = str(Path(accumctx.__file__).parent), sys.gettrace()
+    for moment in itertools.count():  # noqa: B007
+        model, loader, calls = make_model(), wrap(BATCHES[:4], 2), itertools.count()
+        optimizer = sgd(model)
+        with suppress(KeyboardInterrupt):
+            for number, batch in enumerate(loader):
+                sys.settrace(tracer if number == place else previous)
+                try:
+                    train_on(model, loader, batch, optimizer)
+                finally:
+                    sys.settrace(previous)
+            break
+        before = copy.deepcopy(model)
+        for batch in loader:
+            train_on(model, loader, batch, optimizer)
+        assert distance(model, before) > 1e-3
+    assert moment > 20

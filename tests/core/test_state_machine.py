@@ -10,7 +10,6 @@ import functools
 import itertools
 import os
 import random
-import warnings
 from collections import Counter
 from dataclasses import dataclass
 
@@ -19,7 +18,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from accumctx import AccumulationError, AccumulationWarning, WindowSampler, accumulate, wrap
+from accumctx import AccumulationError, WindowSampler, accumulate, wrap
 from tests.support.contract import LEARNING_RATE, Contract, Learner, PlannedContract
 from tests.support.loaders import StatefulStream
 from tests.support.models import Dies
@@ -53,6 +52,7 @@ ACTIONS = ["train"] * 16 + [
     "zero_grad",
     "stop before the step",
 ]
+NO_BACKWARD = ("continue", "raise", "die first")
 
 
 @dataclass
@@ -179,6 +179,8 @@ class Feed:
         self.left = False  # the last pass was left by `break`
         self.last_action = None
         self.missed = False  # the current batch closes a window, and had no backward
+        self.error_due = False  # a backward has died, and that has yet to be said
+        self.knows_the_step = False  # accumctx has made the last update
         self.resumed = False  # nothing has been read since a load
         return self.loader
 
@@ -196,44 +198,53 @@ class Feed:
 
     def turn(self, action):
         """One turn of the loop. Returns whether it stopped, so that only a resume may follow."""
-        self.warnings_due, stopped = 0, False
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", AccumulationWarning)
-            if self.iterator is None:
-                self.start_a_pass()
-            if self.iterator is not None and (batch := self.next_batch()) is not None:
-                closing = self.contract.take(batch[3].tolist())
-                assert self.loader.state.sync_gradients == closing
-                action = action if self.allows(action, closing) else "train"
-                self.act(action, batch, closing)
-                self.entered, stopped = True, action == "stop before the step"
-        assert [str(w.message).count("joins the next") for w in caught] == [1] * self.warnings_due
-        return stopped
+        if self.iterator is None:
+            self.start_a_pass()
+        if self.iterator is None or (batch := self.next_batch()) is None:
+            return False
+        closing = self.contract.take(batch[3].tolist())
+        assert self.loader.state.sync_gradients == closing
+        action = action if self.allows(action, closing) else "train"
+        self.act(action, batch, closing)
+        self.entered = True
+        return action == "stop before the step"
 
     def start_a_pass(self):
         contract = copy.deepcopy(self.contract)
         if self.left:
-            # A stream that was not read to its end cannot be known to have ended.
-            known_last = contract.at_the_end() and self.kind != "stream"
-            contract.next_pass(carry=contract.tail == "carry" and known_last)
-            # The batch at which a loop breaks before its block is no part of the window.
-            if self.last_action == "continue" and not known_last:
+            if self.last_action in NO_BACKWARD:  # so that batch is no part of the window
                 contract.history = contract.history[:-1]
+                contract.micro_step = max(0, contract.micro_step - 1)
+            if self.kind == "planned":
+                for trainee in self.habits if contract.gathered else ():
+                    trainee.optimizer.zero_grad()
+            if self.kind == "planned" or contract.void or not contract.gathered:
+                contract.drop()
+            contract.next_pass(carry=bool(contract.gathered))
             if self.kind == "stream":
                 self.loader.loader.state["next"] = 0
         if not contract.has_next() and not self.resumed:
             assert not list(iter(self.loader))  # a pass with no batches is no pass
             return
-        if self.left and not contract.micro_step:
-            self.warnings_due += contract.miss_the_end()
+        self.error_due &= not self.left
         self.contract, self.iterator = contract, iter(self.loader)
         self.entered = self.left = self.missed = False
 
     def next_batch(self):
-        contract = self.contract
+        contract, (trainee, _) = self.contract, self.blocks[0]
+        samples = contract.samples_of(0) if self.missed else []
+        if samples and self.knows_the_step:
+            trainee.learner.update([self.data[samples]])
+            contract.close()
+        elif samples or (self.error_due and (self.missed or contract.interrupted)):
+            with pytest.raises(AccumulationError, match="weight=0" if samples else "half-way"):
+                next(self.iterator)
+            self.error_due = False
         if self.missed:
-            self.warnings_due += contract.miss_the_end()
+            contract.drop()
         batch = next(self.iterator, None)
+        if trainee in self.gates:
+            self.gates[trainee][1].step()  # as the loop would on this batch
         self.missed, self.resumed, contract.interrupted = False, False, None
         assert (batch is not None) == contract.has_next()
         if batch is None:
@@ -244,8 +255,9 @@ class Feed:
         return batch
 
     def leave_by_break(self):
-        if self.iterator is not None and not self.missed:
-            if self.contract.read and not self.contract.replay:
+        contract = self.contract
+        if self.iterator is not None and not self.missed and not contract.interrupted:
+            if contract.read and not contract.replay and contract.has_next():
                 self.iterator, self.left = None, True
 
     def evaluate(self, count):
@@ -261,6 +273,8 @@ class Feed:
         may_spoil = len(self.blocks) == 1 and not self.contract.void
         if action == "die":
             return may_spoil
+        if action in NO_BACKWARD and closing and len(self.blocks) > 1 and self.contract.gathered:
+            return False
         if action == "zero_grad":  # on a pass's first batch it may wipe what a `break` left
             return may_spoil and self.entered and not closing and self.contract.samples_of(0)
         if action == "continue":  # before its first block a pass is an evaluation
@@ -275,6 +289,11 @@ class Feed:
                 raise KeyError
         if action in ("continue", "raise"):
             self.missed = closing
+        elif closing and self.error_due:
+            with pytest.raises(AccumulationError, match="half-way"):
+                self.run_blocks(batch, weightless=[])
+            self.error_due = False
+            contract.die_while_closing()
         elif action == "stop before the step":
             with pytest.raises(KeyboardInterrupt), self.block(trainee.models[0]) as micro:
                 self.backward(micro, trainee, 0, batch)
@@ -282,8 +301,10 @@ class Feed:
         elif action == "die":
             with pytest.raises(KeyboardInterrupt), self.block(trainee.models[0]) as micro:
                 self.backward(micro, trainee, 0, batch, loss_fn=dying_loss)
-            contract.void = True
-            contract.gathered.append([batch[3].tolist()])
+            if not contract.samples_of(0):
+                contract.gathered, self.missed, self.last_action = [], closing, "die first"
+                return
+            contract.void = self.error_due = True
             if closing:
                 contract.die_while_closing()
         elif action == "zero_grad":
@@ -345,6 +366,8 @@ class Feed:
             blocks = [block for block in self.blocks if block[0] is trainee]
             samples = [self.contract.samples_of(self.blocks.index(block)) for block in blocks]
             losses = trainee.learner.update([self.data[s] if s else None for s in samples])
+            if any(samples):
+                self.knows_the_step = habits.style != "by hand"
             for block, loss in zip(blocks, losses, strict=True):
                 if loss is not None:
                     assert micros[block].window_loss.item() == pytest.approx(loss.item(), rel=1e-10)
@@ -402,25 +425,13 @@ class Script:
     def save_and_load(self, resized):
         """Everything is saved. If `resized` has a WindowSampler, it gets another batch size."""
         states = copy.deepcopy([part.state_dict() for part in self.parts])
+        resized.split.batch_size = self.rng.randint(1, 3)
+        self.build()
+        for part, state in zip(self.parts, states, strict=True):
+            part.load_state_dict(state)
         for feed in self.feeds:
             feed.contract.rewind()
-        saved_size, resized.split.batch_size = resized.split.batch_size, self.rng.randint(1, 3)
-        if resized in self.load(states):  # do as the warning says
-            resized.split.batch_size = saved_size
-            self.load(states)
-
-    def load(self, states):
-        """Returns the feeds that were told to keep their WindowSampler's split."""
-        self.build()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", AccumulationWarning)
-            for part, state in zip(self.parts, states, strict=True):
-                part.load_state_dict(state)
-        told = [feed for feed in self.feeds if feed.kind == "planned" and feed.contract.replay]
-        assert [str(w.message).count("saved as a count") for w in caught] == [1] * len(told)
-        for feed in self.feeds:
             feed.note_resume()
-        return told
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

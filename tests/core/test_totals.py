@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
+from accumctx import AccumulationError, accumulate, wrap
 from tests.support.oracle import (
     assert_same,
     big_batch,
@@ -29,7 +29,6 @@ from tests.support.oracle import (
 )
 from tests.support.two_terms import count, share_of_loss, train, train_on, whole_loss
 
-correct = pytest.mark.also_without_guards
 BATCHES = list(make_loader(17, 2))
 WINDOWS = chunked(BATCHES, 3)
 LEFT_OUT, SKIPPED = "had counted was left out", "closes a window was skipped"
@@ -65,7 +64,6 @@ def assert_trains_as(wanted, model, loader, share):
 # The losses that need it
 
 
-@correct
 @pytest.mark.parametrize(("batch_size", "steps"), [(1, 6), (2, 3), (6, 1)])
 def test_a_detection_loss_with_class_and_box_terms(batch_size, steps):
     """Query n is matched to box n, and the rest are of class 0, which counts for a tenth."""
@@ -114,7 +112,6 @@ def test_a_detection_loss_with_class_and_box_terms(batch_size, steps):
     assert_trains_as(wanted, model, wrap(loader(batch_size), steps, totals=totals), share)
 
 
-@correct
 @pytest.mark.parametrize(("batch_size", "steps"), [(1, 4), (2, 2), (4, 1)])
 def test_tasks_that_are_missing_from_a_batch_and_from_a_window(batch_size, steps):
     labelled = ["ab", "a", "c", "bc", "a", "", "b", "ab", "", "", "c", "a", "abc"]
@@ -140,7 +137,6 @@ def test_tasks_that_are_missing_from_a_batch_and_from_a_window(batch_size, steps
     assert_trains_as(wanted, model, loader, share)
 
 
-@correct
 @pytest.mark.parametrize(("batch_size", "steps"), [(1, 6), (2, 3), (6, 1)])
 def test_advantages_whitened_over_the_window(batch_size, steps):
     def log_probabilities(model, batch):
@@ -280,7 +276,6 @@ def test_the_reduction_must_be_written_out_and_the_error_loses_nothing(in_chunks
     assert_same(model, big_batch(WINDOWS, whole_loss))
 
 
-@correct
 @pytest.mark.parametrize(("totals", "reduction"), [(count, "mean"), (None, None)])
 def test_a_mean_stays_a_mean(totals, reduction):
     model, optimizer, loader = start(totals=totals)
@@ -294,7 +289,6 @@ def test_a_mean_stays_a_mean(totals, reduction):
 # Beside the other features
 
 
-@correct
 @pytest.mark.parametrize("stepping", ["micro", "gate", "by hand"])
 def test_a_backward_for_each_term_and_each_way_to_step(stepping):
     model, optimizer, loader = start()
@@ -316,7 +310,6 @@ def test_a_backward_for_each_term_and_each_way_to_step(stepping):
     assert_same(model, big_batch(WINDOWS, whole_loss, schedule=decay))
 
 
-@correct
 @pytest.mark.parametrize("scaled", [False, True])
 @pytest.mark.parametrize(("steps", "chunk_size"), [(2, None), (2, 1), (2, 2), (1, 4), (1, "auto")])
 def test_chunks_a_scaler_and_clipping(steps, chunk_size, scaled):
@@ -338,7 +331,6 @@ def test_chunks_a_scaler_and_clipping(steps, chunk_size, scaled):
     assert_same(model, big_batch(WINDOWS, whole_loss, clip=0.5))
 
 
-@correct
 def test_forward_in_chunks():
     model, optimizer, loader = start(make_loader(17, 6), 1)
     for batch in loader:
@@ -351,7 +343,6 @@ def test_forward_in_chunks():
     assert_same(model, big_batch(WINDOWS, whole_loss))
 
 
-@correct
 def test_two_models_share_one_count_and_one_may_sit_out_a_whole_window():
     counted = []
     first, optimizer, loader = start(totals=lambda batch: counted.append(batch) or count(batch))
@@ -422,7 +413,6 @@ def test_a_step_after_the_error_has_been_caught_makes_no_update(scaled):
     assert_same(model, big_batch(WINDOWS[::2], whole_loss))
 
 
-@correct
 def test_a_block_that_failed_before_its_backward_may_be_tried_again():
     model, optimizer, loader = start()
     for batch in loader:
@@ -443,7 +433,6 @@ def with_no_tokens_in(*places):
     return batches
 
 
-@correct
 @pytest.mark.parametrize(
     ("how", "empty"),
     [("continue", [0, 4]), ("weight", [0, 2, 4]), ("weight", [3, 4, 5]), ("chunk", [1, 5])],
@@ -554,19 +543,19 @@ def break_after(batches, model, loader, optimizer, **block):
 
 @scalers
 @pytest.mark.parametrize("batches", [4, 5])
-def test_a_window_left_by_break_is_discarded_with_one_warning(batches, scaled):
+def test_the_pass_after_a_break_in_mid_window_raises_once(batches, scaled):
     model, optimizer, loader = start()
     scaler = torch.amp.GradScaler("cpu", enabled=scaled)
     break_after(batches, model, loader, optimizer, scaler=scaler)
-    with pytest.warns(AccumulationWarning, match="is discarded") as caught:
-        for batch in loader:
-            train_on(model, loader, batch, optimizer, scaler=scaler)
-    assert len(caught) == 1 and caught[0].filename != wrap.__code__.co_filename
+    for place, batch in enumerate(loader):
+        if place == 0:
+            with pytest.raises(AccumulationError, match=r"call optimizer.zero_grad\(\) afterwards"):
+                train_on(model, loader, batch, optimizer, scaler=scaler)
+        train_on(model, loader, batch, optimizer, scaler=scaler)
     assert loader.state.global_step == 4
     assert_same(model, big_batch(WINDOWS[:1] + WINDOWS, whole_loss))
 
 
-@correct
 @pytest.mark.parametrize("batches", [0, 3])
 def test_break_between_windows_needs_no_warning(batches):
     model, optimizer, loader = start()
@@ -579,20 +568,9 @@ def test_break_between_windows_needs_no_warning(batches):
 def test_a_save_in_the_pass_after_a_break_does_not_bring_the_discarded_window_back():
     model, optimizer, loader = start()
     break_after(4, model, loader, optimizer)
-    with pytest.warns(AccumulationWarning, match="is discarded"):
-        break_after(1, model, loader, optimizer)
+    optimizer.zero_grad()
+    break_after(1, model, loader, optimizer)
     loader.load_state_dict(loader.state_dict())
     for batch in loader:
-        train_on(model, loader, batch, optimizer)
-    assert_same(model, big_batch(WINDOWS[:1] + WINDOWS, whole_loss))
-
-
-def test_going_on_after_the_warning_was_raised_as_an_error():
-    model, optimizer, loader = start()
-    break_after(4, model, loader, optimizer)
-    for place, batch in enumerate(loader):
-        if place == 0:
-            with pytest.raises(AccumulationWarning, match="is discarded"):
-                train_on(model, loader, batch, optimizer)
         train_on(model, loader, batch, optimizer)
     assert_same(model, big_batch(WINDOWS[:1] + WINDOWS, whole_loss))

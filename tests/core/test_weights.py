@@ -22,8 +22,6 @@ from tests.support.oracle import (
     train_on,
 )
 
-pytestmark = pytest.mark.also_without_guards
-
 
 def test_logged_loss_is_the_weighted_mean_and_losses_are_untouched():
     model, loader = torch.nn.Linear(1, 1), wrap([1.0, 3.0], 2)

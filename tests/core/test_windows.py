@@ -22,8 +22,6 @@ from tests.support.oracle import (
 )
 from tests.support.tables import by_name
 
-pytestmark = pytest.mark.also_without_guards
-
 
 @pytest.mark.parametrize("tokens", [False, True])
 @pytest.mark.parametrize("tail", ["step", "carry", "drop"])
@@ -122,17 +120,3 @@ def test_step_may_follow_the_block():
             micro.backward(sample_loss(model, batch))
         micro.step(optimizer)
     assert_same(model, big_batch(chunked(batches, 2)))
-
-
-@pytest.mark.parametrize("scaled", [False, True])
-def test_a_rewound_window_has_forgotten_its_batches(scaled):
-    batches, log = make_batches(4), []
-    model, loader = make_model(), wrap(batches, 4)
-    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", enabled=scaled)
-    for place, batch in enumerate(loader):
-        micro = train_on(model, loader, batch, optimizer, tokens=True, scaler=scaler)
-        if place == 1:
-            micro._window.rewind()
-            assert (micro.window_weight, micro.window_loss, model[0].weight.grad) == (0, 0, None)
-    assert_same(model, big_batch([batches[2:]], token_loss, log=log))
-    assert micro.window_loss.item() == pytest.approx(log[0][0], rel=1e-10)

@@ -160,9 +160,10 @@ def test_a_state_from_when_it_was_read_as_a_stream_loads(batches_read):
     model, old = make_model(), wrap(Unsized(by_epoch()), 3)
     for batch in itertools.islice(old, batches_read):
         train_on(model, old, batch, sgd(model))
+        state = old.state_dict()
     loader = wrap(CopiesFields(by_epoch()), 3)
     in_mid_pass = batches_read < 7
     with pytest.warns(AccumulationWarning, match="afresh") if in_mid_pass else nullcontext():
-        loader.load_state_dict(old.state_dict())
+        loader.load_state_dict(state)
     assert loader.state.global_step == old.state.global_step
     assert len(list(iter(loader))) == (7 if in_mid_pass else 0)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from accumctx import AccumulationError, AccumulationWarning, WindowSampler, accumulate, wrap
+from accumctx import AccumulationError, WindowSampler, accumulate, wrap
 from tests.support.loaders import DATA, LOADERS, Samples, Unsized
 from tests.support.oracle import (
     assert_same,
@@ -25,7 +25,6 @@ from tests.support.oracle import (
 from tests.support.states import consume, state_after
 from tests.support.two_terms import count, share_of_loss, train, train_on, whole_loss
 
-correct = pytest.mark.also_without_guards
 BATCHES = list(make_loader(13, 2))
 WINDOWS = chunked(BATCHES, 3)
 SLOW = ["workers", "persistent", "stateful workers", "planned persistent"]
@@ -77,7 +76,6 @@ both_kinds = pytest.mark.parametrize("sized", [False, True], ids=["stream", "siz
 # Windows
 
 
-@correct
 @pytest.mark.parametrize(
     ("steps", "tail"), [*itertools.product([1, 3, 7, ramp], ["step", "drop"]), (9, "step")]
 )
@@ -90,14 +88,12 @@ def test_tails_ramps_and_lengths_are_as_without_totals(steps, tail):
     assert_same(model, big_batch(plain_windows(plain, 2), whole_loss))
 
 
-@correct
 @pytest.mark.parametrize("steps", [1, 2, 3, 7, 9])
 def test_a_stream_closes_its_short_window(steps):
     model, _ = train(wrap(Unsized(BATCHES), steps, totals=count), 2)
     assert_same(model, big_batch(chunked(BATCHES, steps) * 2, whole_loss))
 
 
-@correct
 def test_a_stream_on_a_ramp():
     windows = [BATCHES[:1], BATCHES[1:3], BATCHES[3:6], BATCHES[6:]]
     assert_same(train(wrap(iter(BATCHES), ramp, totals=count))[0], big_batch(windows, whole_loss))
@@ -113,7 +109,6 @@ def test_an_empty_stream_counts_nothing():
     assert list(wrap(iter([]), 3, totals=count)) == []
 
 
-@correct
 @pytest.mark.parametrize("caps", [{"batch_size": 1}, {"batch_size": 4}, {"max_tokens": 14}])
 def test_a_window_sampler_at_any_split(caps):
     sampler = WindowSampler(DATA, 5, lengths=DATA.tensors[2].sum(1), shuffle=False, **caps)
@@ -121,7 +116,6 @@ def test_a_window_sampler_at_any_split(caps):
     assert_same(model, big_batch(chunked(make_loader(13, 5), 1) * 2, whole_loss))
 
 
-@correct
 def test_a_loop_may_empty_its_batches():
     batches = [dict(enumerate(batch)) for batch in BATCHES]
     model, loader = make_model(), wrap(batches, 3, totals=count)
@@ -160,7 +154,6 @@ def test_it_reads_and_counts_each_window_once_and_holds_no_other(steps, wanted, 
     assert read == counted == wanted
 
 
-@correct
 @both_kinds
 def test_batches_made_by_the_model_come_from_the_updated_weights(sized):
     def rollout(model, batch):
@@ -174,7 +167,6 @@ def test_batches_made_by_the_model_come_from_the_updated_weights(sized):
     assert_same(model, big_batch(WINDOWS, lambda m, b: whole_loss(m, rollout(m, b)), wanted))
 
 
-@correct
 def test_a_generator_left_at_a_windows_end_goes_on_where_it_was():
     model, loader = make_model(), wrap((batch for batch in BATCHES), 3, totals=count)
     optimizer = sgd(model)
@@ -191,14 +183,13 @@ def test_a_generator_left_in_mid_window_keeps_what_was_read_ahead(taken):
     optimizer = sgd(model)
     for batch in itertools.islice(loader, taken):
         train_on(model, loader, batch, optimizer)
-    with pytest.warns(AccumulationWarning, match="is discarded"):
-        for batch in loader:
-            train_on(model, loader, batch, optimizer)
+    optimizer.zero_grad()
+    for batch in loader:
+        train_on(model, loader, batch, optimizer)
     windows = WINDOWS[: taken // 3] + chunked(BATCHES[taken:], 3)
     assert_same(model, big_batch(windows, whole_loss))
 
 
-@correct
 @pytest.mark.parametrize("peeks", [1, 2, 5])
 def test_a_peek_at_a_generator_takes_one_batch(peeks):
     loader = wrap((batch for batch in BATCHES), 3, totals=count)
@@ -207,7 +198,6 @@ def test_a_peek_at_a_generator_takes_one_batch(peeks):
     assert_same(train(loader)[0], big_batch(chunked(BATCHES[peeks:], 3), whole_loss))
 
 
-@correct
 @pytest.mark.parametrize("over", ["itself", "another"])
 @pytest.mark.parametrize("kind", ["sequence", "stream", "planned"])
 def test_a_nested_evaluation_changes_nothing(kind, over):
@@ -257,7 +247,6 @@ def train_past_errors(loader, model):
             train_on(model, loader, batch, optimizer)
 
 
-@correct
 @pytest.mark.parametrize("bad", [0, 1, 3, 4])
 def test_a_batch_that_fails_to_load_raises_in_its_turn_and_is_not_counted(bad):
     model, loader = make_model(), wrap(DataLoader(Unreadable(bad), None), 3, totals=count)
@@ -311,7 +300,6 @@ def test_buffers_that_are_reused_within_a_window_raise_before_it(size, steps, th
     assert_same(model, big_batch(that_fit, whole_loss))
 
 
-@correct
 @both_kinds
 @pytest.mark.parametrize(("size", "steps"), [(1, 1), (3, 3), (4, 3)])
 def test_a_ring_as_long_as_the_window_is_enough(size, steps, sized):
@@ -319,7 +307,6 @@ def test_a_ring_as_long_as_the_window_is_enough(size, steps, sized):
     assert_same(train(loader)[0], big_batch(chunked(EQUAL, steps), whole_loss))
 
 
-@correct
 @both_kinds
 def test_memory_that_is_shared_but_not_written_is_no_fault(sized):
     batches = [(x, y, EQUAL[0][2]) for x, y, _ in EQUAL[:2]] * 4

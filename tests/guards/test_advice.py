@@ -429,21 +429,11 @@ def skipping_with_continue(advice):
     return model, big_batch([BATCHES[:3], BATCHES[4:]])
 
 
-@told("left in mid-window", "only when micro.sync_gradients")
-def leaving_with_break(advice):
-    model, optimizer, loader = start()
-    for _ in range(2):
-        for batch in loader:
-            if train_on(model, loader, batch, optimizer).sync_gradients or not advice:
-                break
-    return model, big_batch(WINDOWS[:1] * 2)
-
-
 def prefetcher(batches):
     return (batch for batch, _ in itertools.pairwise(itertools.chain(batches, [None])))
 
 
-@told("reads batches ahead", "wrap(prefetcher(loader), steps)")
+@told("reads ahead", "put wrap() outside it")
 def reading_ahead(advice):
     model, optimizer, loader = start(prefetcher(BATCHES) if advice else BATCHES)
     for batch in loader if advice else prefetcher(loader):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from accumctx import accumulate, check, wrap
-from tests.support.meddling import BATCHES, STYLES, WINDOWS, bare_backward, batches_for, loop
+from tests.support.meddling import BATCHES, STYLES, WINDOW, bare_backward, batches_for, loop
 from tests.support.models import deep
 from tests.support.oracle import (
     assert_same,
@@ -23,8 +23,6 @@ from tests.support.oracle import (
     train_on,
 )
 from tests.support.tables import by_name
-
-pytestmark = pytest.mark.also_without_guards
 
 
 def swap_in_an_average(model, optimizer, batch):
@@ -60,26 +58,24 @@ def assert_quiet(habit, where, *, window, steps=4, **options):
     assert_same(model, big_batch(chunked(batches_for(window, steps), steps), token_loss, deep()))
 
 
-@pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("where", ["before", "between"])
 @by_name("harmless", HARMLESS)
 @pytest.mark.slow
-def test_harmless_habits_stay_quiet(harmless, where, style, window):
-    assert_quiet(harmless, where, style=style, window=window)
+def test_harmless_habits_stay_quiet(harmless, where, style):
+    assert_quiet(harmless, where, style=style, window=WINDOW)
 
 
-@pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("set_to_none", [False, True])
 @pytest.mark.parametrize("where", ["before", "first", "after"])
 @pytest.mark.slow
-def test_zero_grad_between_windows_is_quiet(where, set_to_none, style, window):
+def test_zero_grad_between_windows_is_quiet(where, set_to_none, style):
     def zero(model, optimizer, batch):
         optimizer.zero_grad(set_to_none)
 
-    assert_quiet(zero, where, style=style, window=window, only=3 if where == "after" else 4)
-    assert_quiet(zero, where, style=style, window=window, steps=1)
+    assert_quiet(zero, where, style=style, window=WINDOW, only=3 if where == "after" else 4)
+    assert_quiet(zero, where, style=style, window=WINDOW, steps=1)
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -130,33 +126,30 @@ def test_a_hand_stepped_loop_needs_no_zero_grad():
     assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
 
 
-@pytest.mark.parametrize("window", WINDOWS)
-def test_a_hand_stepped_loop_may_replace_the_closed_gradients(window):
+def test_a_hand_stepped_loop_may_replace_the_closed_gradients():
     def replace(model, optimizer, batch):
         for param in model.parameters():
             param.grad = param.grad.clamp(-99, 99)
 
-    assert_quiet(replace, "between", style="by hand", window=window, only=3)
+    assert_quiet(replace, "between", style="by hand", window=WINDOW, only=3)
 
 
 @pytest.mark.parametrize("only", [1, 3])
-@pytest.mark.parametrize("window", WINDOWS)
-def test_check_may_be_called_inside_a_block(only, window):
+def test_check_may_be_called_inside_a_block(only):
     def run_check(model, optimizer, batch):
         check(model, sample_loss, make_data(4), 2)
 
-    assert_quiet(run_check, "between", window=window, only=only)
+    assert_quiet(run_check, "between", window=WINDOW, only=only)
 
 
 @pytest.mark.parametrize("style", ["micro", "by hand"])
-@pytest.mark.parametrize("window", WINDOWS)
-def test_weights_that_come_back_rounded_have_not_been_stepped(style, window):
+def test_weights_that_come_back_rounded_have_not_been_stepped(style):
     @torch.no_grad()
     def round_trip(model, optimizer, batch):  # what a schedule-free eval() and train() may leave
         for param in model.parameters():
             param.nextafter_(torch.ones_like(param))
 
-    assert_quiet(round_trip, "after", style=style, window=window)
+    assert_quiet(round_trip, "after", style=style, window=WINDOW)
 
 
 def test_a_new_loader_may_follow_one_whose_iterator_is_kept():

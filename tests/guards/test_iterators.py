@@ -1,6 +1,7 @@
 """Iterators that are shared, cached or overwritten raise, with the remedy."""
 
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -73,3 +74,20 @@ def test_a_stream_of_data_frames_has_overwritten_nothing():
             return self.made[-1]
 
     assert len(list(wrap((Frame() for _ in range(4)), 4))) == 4
+
+
+def test_a_prefetcher_outside_wrap_raises():
+    loader, model = wrap(BATCHES, 3), make_model()
+    with pytest.raises(AccumulationError, match=r"reads ahead.*put wrap\(\) outside it"):
+        for batch, _ in itertools.pairwise(itertools.chain(loader, [None])):
+            train_on(model, loader, batch, sgd(model))
+
+
+def test_a_prefetching_thread_outside_wrap_raises_at_the_first_block():
+    loader, model, ready = wrap(BATCHES, 4), make_model(), []
+    batches = iter(loader)
+    thread = threading.Thread(target=lambda: ready.extend(itertools.islice(batches, 2)))
+    thread.start()
+    thread.join()
+    with pytest.raises(AccumulationError, match=r"wrap\(prefetcher\(loader\), steps\)"):
+        train_on(model, loader, ready[0], sgd(model))

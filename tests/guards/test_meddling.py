@@ -1,6 +1,5 @@
 """A stray backward, zero_grad, clip or step raises, with the remedy."""
 
-import itertools
 from contextlib import nullcontext
 
 import pytest
@@ -12,7 +11,7 @@ from tests.support.meddling import (
     BATCHES,
     FAULTS,
     STYLES,
-    WINDOWS,
+    WINDOW,
     bare_backward,
     batches_for,
     loop,
@@ -22,7 +21,6 @@ from tests.support.oracle import (
     assert_same,
     big_batch,
     chunked,
-    distance,
     make_model,
     sample_loss,
     sgd,
@@ -48,36 +46,33 @@ def before(window, steps=4):
     return big_batch(chunked(batches_for(window, steps), steps)[: window - 1], token_loss, deep())
 
 
-@pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("where", ["before", "first", "between", "after"])
 @by_name("only", {"always": None, "once": 2})
 @pytest.mark.parametrize("fault", FAULTS)
-def test_meddling_in_mid_window_raises_before_the_update(fault, only, where, style, window):
+def test_meddling_in_mid_window_raises_before_the_update(fault, only, where, style):
     model, meddle, remedy = deep(), Counted(FAULTS[fault][0]), FAULTS[fault][1]
     with pytest.raises(AccumulationError, match=remedy):
-        loop(meddle, where, model=model, style=style, window=window, only=only)
+        loop(meddle, where, model=model, style=style, window=WINDOW, only=only)
     assert meddle.calls < 4  # so the error came in this window
-    before_any_micro_step = (style, where, only, window) == ("micro", "between", None, 1)
+    before_any_micro_step = (style, where, only, WINDOW) == ("micro", "between", None, 1)
     unseen_optimizer = style == "by hand" or before_any_micro_step
     if fault != "step" or not unseen_optimizer:
-        assert_same(model, before(window))
+        assert_same(model, before(WINDOW))
 
 
-@pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("style", ["micro", "by hand"])
-def test_a_fused_step_in_mid_window_raises(style, window):
+def test_a_fused_step_in_mid_window_raises(style):
     model, step = deep(), Counted(FAULTS["step"][0])
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)
     with pytest.raises(AccumulationError, match=FAULTS["step"][1]):
-        loop(step, "after", model=model, optimizer=optimizer, style=style, window=window)
+        loop(step, "after", model=model, optimizer=optimizer, style=style, window=WINDOW)
     assert step.calls == 1
 
 
-@pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize(("set_to_none", "only"), [(True, None), (False, None), (True, 2)])
 @pytest.mark.parametrize("layer", range(12))
-def test_any_one_layer_of_a_large_model_is_watched(layer, set_to_none, only, window):
+def test_any_one_layer_of_a_large_model_is_watched(layer, set_to_none, only):
     @Counted
     def zero(model, optimizer, batch):
         model[layer].zero_grad(set_to_none)
@@ -85,11 +80,10 @@ def test_any_one_layer_of_a_large_model_is_watched(layer, set_to_none, only, win
     model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(11)), nn.Linear(3, 1)).double()
     model[0].bias.requires_grad_(False)
     with pytest.raises(AccumulationError, match=r"Remove the zero_grad\(\)"):
-        loop(zero, "first", model=model, window=window, only=only)
+        loop(zero, "first", model=model, window=WINDOW, only=only)
     assert zero.calls <= 2
 
 
-# Layer 2 of `deep()` has no gradient among the four that are watched on every micro-batch.
 IN_PLACE_EDITS = {
     "zero_grad": (lambda m, o, b: m[2].zero_grad(False), r"2.weight was zeroed"),
     "backward": (lambda m, o, b: m[2](b[0]).sum().backward(), FAULTS["bare backward"][1]),
@@ -97,14 +91,8 @@ IN_PLACE_EDITS = {
 
 
 @pytest.mark.parametrize("style", STYLES)
-@by_name(
-    ("window", "only"),
-    {
-        **{f"late in window {window}": (window, 2) for window in (1, 2, 4, 8)},
-        **{f"after the first batch of window {window}": (window, 0) for window in WINDOWS},
-        **{f"always from window {window}": (window, None) for window in WINDOWS},
-    },
-)
+@pytest.mark.parametrize("only", [0, 2, None])
+@pytest.mark.parametrize("window", [1, WINDOW])
 @by_name(("edit", "remedy"), IN_PLACE_EDITS)
 def test_an_in_place_edit_of_any_gradient_raises(edit, remedy, window, only, style):
     model = deep()
@@ -113,14 +101,6 @@ def test_an_in_place_edit_of_any_gradient_raises(edit, remedy, window, only, sty
     assert_same(model, before(window))
 
 
-@pytest.mark.parametrize("window", [3, 5, 6, 7])
-@pytest.mark.parametrize("edit", IN_PLACE_EDITS)
-def test_in_other_windows_a_late_one_off_edit_is_missed_as_the_manual_says(edit, window):
-    model = loop(IN_PLACE_EDITS[edit][0], "after", model=deep(), window=window, only=2)
-    assert distance(model, big_batch(chunked(batches_for(window), 4), token_loss, deep())) > 1e-6
-
-
-@pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("steps", [1, 4])
 @pytest.mark.parametrize(
     ("fault", "where", "edge"),
@@ -130,12 +110,12 @@ def test_in_other_windows_a_late_one_off_edit_is_missed_as_the_manual_says(edit,
         ("zero_grad", "between", "last"),
     ],
 )
-def test_meddling_at_the_edge_of_a_window_raises(fault, where, edge, steps, window):
+def test_meddling_at_the_edge_of_a_window_raises(fault, where, edge, steps):
     model, (meddle, remedy) = deep(), FAULTS[fault]
     only = steps if edge == "next" else steps - 1
     with pytest.raises(AccumulationError, match=remedy):
-        loop(meddle, where, steps=steps, model=model, window=window, only=only)
-    assert_same(model, before(window + (edge == "next"), steps))
+        loop(meddle, where, steps=steps, model=model, window=WINDOW, only=only)
+    assert_same(model, before(WINDOW + (edge == "next"), steps))
 
 
 @pytest.mark.parametrize("steps", [1, 4])
@@ -163,14 +143,14 @@ def test_a_caught_error_voids_its_window_and_training_goes_on():
     assert_same(model, big_batch([BATCHES[4:]]))
 
 
-def test_a_one_off_backward_into_any_layer_is_seen_early_in_a_run():
+def test_a_one_off_backward_into_any_layer_is_seen():
     for layer in range(6):
         model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(5)), nn.Linear(3, 1)).double()
         with pytest.raises(AccumulationError, match=FAULTS["bare backward"][1]):
             loop(lambda m, o, b, n=layer: m[n](b[0]).sum().backward(), "after", model=model, only=1)
 
 
-@pytest.mark.parametrize("window", [1, 2, 4])
+@pytest.mark.parametrize("window", [1, WINDOW])
 def test_zeroing_in_place_just_before_the_step_raises(window):
     with pytest.raises(AccumulationError, match="the update would be lost"):
         loop(FAULTS["in-place zero_grad"][0], "between", model=deep(), window=window, only=3)
@@ -193,16 +173,13 @@ def test_a_hand_stepped_embedding(wrong):
 
 
 @pytest.mark.parametrize("steps", [2, 4])
-@pytest.mark.parametrize(
-    ("layer", "window"), [*itertools.product([0, 2], [1, 3, 7]), *itertools.product([5], WINDOWS)]
-)
-def test_raw_steps_on_any_part_of_the_model_raise(layer, window, steps):
-    """On the last layer at once, and on another once a window with the costlier checks has run."""
+@pytest.mark.parametrize("layer", [0, 2, 5])
+def test_raw_steps_on_any_part_of_the_model_raise(layer, steps):
     model, step = deep(), Counted(FAULTS["step"][0])
-    options = {"steps": steps, "style": "by hand", "window": window}
+    options = {"steps": steps, "style": "by hand", "window": WINDOW}
     with pytest.raises(AccumulationError, match="ran in mid-window"):
         loop(step, "after", model=model, optimizer=sgd(model[layer]), **options)
-    assert step.calls <= (1 if layer == 5 else 2 * steps + 1)
+    assert step.calls == 1
 
 
 @pytest.mark.parametrize("victim", [0, 1])

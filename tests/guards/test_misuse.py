@@ -138,3 +138,26 @@ def test_a_loss_that_is_scaled_already_raises():
             micro.backward(sample_loss(model, batch) * torch.tensor(1.0))
             micro.step(sgd(model))
     assert_same(model, big_batch([BATCHES[:1]]))
+
+
+@by_name(
+    "use",
+    {
+        "backward": lambda micro, model: micro.backward(sample_loss(model, BATCHES[0])),
+        "backward_in_chunks": lambda micro, model: micro.backward_in_chunks(model, BATCHES[0], 1),
+        "step": lambda micro, model: micro.step(sgd(model)),
+        "sync_gradients": lambda micro, model: micro.sync_gradients,
+        "window_loss": lambda micro, model: micro.window_loss,
+    },
+)
+def test_a_block_that_was_not_entered_names_with(use):
+    model, loader = make_model(), wrap(BATCHES)
+    with pytest.raises(AccumulationError, match="`with accumulate"):
+        for _ in loader:
+            use(accumulate(model, loader), model)
+
+
+@pytest.mark.parametrize("name", ["steps", "tail"])
+def test_a_setting_of_wrap_cannot_be_set_later(name):
+    with pytest.raises(AttributeError, match="steps=lambda"):
+        setattr(wrap(BATCHES, 4), name, 2)

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
-from tests.support.models import Dies
 from tests.support.oracle import (
     assert_same,
     big_batch,
@@ -25,7 +24,6 @@ from tests.support.oracle import (
     train_on,
 )
 
-pytestmark = pytest.mark.also_without_guards
 BATCHES = make_batches(12)
 
 
@@ -131,33 +129,38 @@ def test_an_unseen_optimizer_on_part_of_the_model_raises_in_any_window(fused):
     assert_same(model, big_batch(chunked(BATCHES[:8], 2)))
 
 
-def test_a_last_step_on_what_a_loop_left_over_only_warns():
+def test_a_last_step_on_what_a_loop_left_over_raises():
     model = make_model()
     loader = wrap(BATCHES[:1], 2, tail="carry")
     for batch in loader:
         with accumulate(model, loader) as micro:
             micro.backward(sample_loss(model, batch))
-    with pytest.warns(AccumulationWarning, match="in mid-window"):
+    with pytest.raises(AccumulationError, match="in mid-window"):
         sgd(model).step()
+    assert_same(model, make_model())
 
 
-def test_an_update_that_fires_no_hook_is_still_watched_and_counted():
-    def update(micro):
+@pytest.mark.parametrize("through_data", [False, True])
+def test_an_update_that_fires_no_hook_is_counted_and_its_zero_grad_is_seen(through_data):
+    @torch.no_grad()
+    def update():
         for param in model.parameters():
-            param.data -= 0.1 * param.grad
+            (param.data if through_data else param).sub_(0.1 * param.grad)
+        model.zero_grad()
 
     model, loader = make_model(), wrap(BATCHES, 2)
-    with pytest.raises(AccumulationError, match="in mid-window"):
+    with pytest.raises(AccumulationError, match="cleared or replaced in mid-window"):
         for place, batch in enumerate(loader, 1):
             with accumulate(model, loader) as micro:
                 micro.backward(sample_loss(model, batch))
                 if micro.sync_gradients or place == 7:
-                    update(micro)
+                    update()
                 assert loader.state_dict()["global_step"] == place // 2
+    assert place == 8
 
 
 @pytest.mark.parametrize("overflows", [False, True])
-def test_an_optimizer_that_counts_batches_itself_warns_unless_its_scaler_skipped(overflows):
+def test_an_optimizer_that_counts_batches_itself_raises_unless_its_scaler_skipped(overflows):
     class Counting(Wrapper):
         def __init__(self, inner):
             super().__init__(inner)
@@ -167,35 +170,67 @@ def test_an_optimizer_that_counts_batches_itself_warns_unless_its_scaler_skipped
     batches = [BATCHES[0], [BATCHES[1][0] * (torch.inf if overflows else 1), *BATCHES[1][1:]]]
     model, loader = make_model(), wrap(batches)
     optimizer = Counting(sgd(model))
-    told = pytest.warns(AccumulationWarning, match=r"remove accelerator.accumulate\(\)")
+    told = pytest.raises(AccumulationError, match=r"remove accelerator.accumulate\(\)")
     with nullcontext() if overflows else told:
         for batch in loader:
             train_on(model, loader, batch, optimizer)
     assert_same(model, big_batch([BATCHES[:1]]))
 
 
+@pytest.mark.parametrize("zeroes", [False, True])
 @pytest.mark.parametrize("ours", [False, True])
 @pytest.mark.parametrize(
-    ("stepped", "warns"),
-    [
-        (range(2, 13, 2), True),
-        (range(4, 13, 4), True),
-        ({*range(13)} - {2, 4, 9}, False),
-        ((), False),
-    ],
-    ids=["every second", "every fourth", "rare spikes", "never"],
+    ("stepped", "updates_before_error"),
+    [(range(2, 13, 2), 3), (range(3, 13, 3), 3), ({*range(13)} - {2, 4, 9}, None), ((), None)],
+    ids=["every second", "every third", "rare spikes", "never"],
 )
-def test_windows_that_keep_going_unstepped_warn(stepped, warns, ours):
+def test_windows_that_keep_going_unstepped_raise_unless_zeroed(
+    stepped, updates_before_error, ours, zeroes
+):
     model, numbers = make_model(), itertools.count(1)
-    optimizer = sgd(model)
+    optimizer, updates = sgd(model), None if zeroes else updates_before_error
 
     def step(micro):
         if next(numbers) in stepped:
             micro.step(optimizer) if ours else optimizer.step()
+        elif zeroes:
+            optimizer.zero_grad()
 
-    with pytest.warns(AccumulationWarning, match="thrown away") if warns else nullcontext():
+    with pytest.raises(AccumulationError, match="thrown away") if updates else nullcontext():
         by_hand(model, step, 1)
-    assert_same(model, big_batch([[b] for n, b in enumerate(BATCHES, 1) if n in stepped]))
+    assert_same(model, big_batch([[b] for n, b in enumerate(BATCHES, 1) if n in stepped][:updates]))
+
+
+@pytest.mark.parametrize("style", ["micro", "gated", "by hand"])
+@pytest.mark.parametrize("afterwards", ["nothing", "step", "zero_grad"])
+def test_a_short_last_window_must_be_stepped_or_zeroed(afterwards, style):
+    model, loader = make_model(), wrap(BATCHES[:5], 2)
+    optimizer = loader.gate(sgd(model)) if style == "gated" else sgd(model)
+    told = pytest.raises(AccumulationError, match="short last window.*own count")
+    with told if afterwards == "nothing" else nullcontext():
+        for _ in range(2):
+            for number, batch in enumerate(loader, 1):
+                with accumulate(model, loader) as micro:
+                    micro.backward(sample_loss(model, batch))
+                if number % 2 == 0:
+                    micro.step(optimizer) if style == "micro" else optimizer.step()
+            if afterwards != "nothing":
+                getattr(optimizer, afterwards)()
+    windows = chunked(BATCHES[: 5 if afterwards == "step" else 4], 2)
+    assert_same(model, big_batch(windows * (1 if afterwards == "nothing" else 2)))
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_step_before_the_backward_raises(steps, gated):
+    model, loader = make_model(), wrap(BATCHES, steps)
+    optimizer = loader.gate(sgd(model)) if gated else sgd(model)
+    with pytest.raises(AccumulationError, match=r"Call micro.backward\(loss\) first"):
+        for batch in loader:
+            with accumulate(model, loader) as micro:
+                optimizer.step() if gated else micro.step(optimizer)
+                micro.backward(sample_loss(model, batch))
+    assert loader.state.global_step == 1
 
 
 def test_a_scaler_that_skips_every_other_step_misses_none():
@@ -221,19 +256,6 @@ def test_a_scheduler_that_moves_once_for_each_rank_warns():
     with pytest.warns(AccumulationWarning, match="2 times for one update") as caught:
         train(wrap(BATCHES, 2), schedule=lambda optimizer: Prepared(decay(optimizer)))
     assert len(caught) == 1
-
-
-def test_a_backward_that_is_tried_again_in_its_block_warns():
-    model, loader = make_model(), wrap(BATCHES[:2], 2)
-    for batch in loader:
-        with accumulate(model, loader) as micro:
-            if micro.sync_gradients:
-                with pytest.raises(KeyboardInterrupt):
-                    micro.backward(Dies.apply(sample_loss(model, batch)))
-            told = pytest.warns(AccumulationWarning, match="makes no update")
-            with told if micro.sync_gradients else nullcontext():
-                micro.backward(sample_loss(model, batch))
-            assert not micro.step(sgd(model))
 
 
 @pytest.mark.parametrize("gates_itself", [False, True])
@@ -350,24 +372,6 @@ def test_lbfgs_is_refused_and_the_way_that_is_named_works():
 # What is trained
 
 
-def test_an_outside_parameter_with_an_optimizer_of_its_own_after_a_window_of_one_batch():
-    def run(windows, split):
-        model, factor = make_model(), nn.Parameter(torch.ones((), dtype=torch.float64))
-        optimizer, own = sgd(model), sgd([factor])
-        for window in windows:
-            loader.loader = window if split else [joined(window)]
-            for batch in loader:
-                with accumulate(model, loader) as micro:
-                    micro.backward(sample_loss(model, batch) * factor)
-                    micro.step(optimizer)
-            own.step(), own.zero_grad()
-        return [factor, *model.parameters()]
-
-    uneven = [BATCHES[1], joined(BATCHES[2:5])]
-    loader, windows = wrap([], 2), [BATCHES[:1], uneven, uneven, uneven]
-    assert_same(run(windows, split=True), run(windows, split=False))
-
-
 def test_a_model_that_one_optimizer_still_trains_may_not_be_left_out_later():
     both, loader = nn.Sequential(nn.Linear(3, 3).double(), make_model()), wrap(BATCHES, 2)
     optimizer = sgd(both)
@@ -471,7 +475,6 @@ def test_a_compiled_step_makes_no_more_graphs_than_in_a_plain_loop():
     assert ours == plain
 
 
-@pytest.mark.filterwarnings("ignore:The last pass was left in mid-window")
 def test_models_that_are_given_up_in_mid_window_do_not_pile_up():
     loader, alive = wrap(BATCHES, 4), []
     for _ in range(5):

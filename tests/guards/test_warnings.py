@@ -1,9 +1,5 @@
 """Loops that run, but not as the big batch would, get one warning with the remedy."""
 
-import itertools
-import queue
-import threading
-
 import pytest
 import torch
 from torch import nn
@@ -19,7 +15,6 @@ from tests.support.oracle import (
     sample_loss,
     sgd,
     train,
-    train_on,
 )
 
 
@@ -59,26 +54,6 @@ def test_a_learning_rate_that_moves_on_every_micro_batch_warns_once(steps, style
     assert warnings_of(run, r"micro.step\(optimizer, scheduler\)") == 1
 
 
-def test_a_prefetcher_outside_wrap_warns_once():
-    loader, model = wrap(BATCHES, 3), make_model()
-
-    def run():
-        optimizer = sgd(model)
-        for batch, _ in itertools.pairwise(itertools.chain(loader, [None])):
-            train_on(model, loader, batch, optimizer)
-
-    assert warnings_of(run, r"Put wrap\(\) outside it") == 1
-
-
-def test_a_prefetching_thread_outside_wrap_warns():
-    loader, model, ready = wrap(BATCHES, 4), make_model(), queue.Queue()
-    batches = iter(loader)
-    thread = threading.Thread(target=lambda: [ready.put(next(batches)) for _ in range(2)])
-    thread.start()
-    thread.join()
-    assert warnings_of(lambda: train_on(model, loader, ready.get(), sgd(model)), "outside it") == 1
-
-
 def test_a_stray_scheduler_warns_though_step_is_called_only_when_closing():
     model, loader = make_model(), wrap(BATCHES, 4)
     optimizer = sgd(model)
@@ -89,13 +64,6 @@ def test_a_stray_scheduler_warns_though_step_is_called_only_when_closing():
                 if micro.sync_gradients:
                     micro.step(optimizer)
             optimizer.param_groups[0]["lr"] *= 0.9
-
-
-def test_a_model_that_is_given_up_in_mid_window_is_mentioned_once():
-    loader, model = wrap(BATCHES, 2), make_model()
-    for batch in itertools.islice(loader, 3):
-        train_on(model, loader, batch, sgd(model))
-    assert warnings_of(lambda: train(loader, 2), "joins the next full window") == 1
 
 
 def test_models_that_take_turns_by_epoch_warn_once_each():

@@ -85,7 +85,7 @@ class Contract:
 
     def close(self):
         self.global_step += 1
-        self.gathered, self.void, self.history, self.first_micro_step = [], False, [], 0
+        self.drop()
 
     def die_while_closing(self):
         """The run counts the window, but a checkpoint taken now replays it."""
@@ -93,13 +93,9 @@ class Contract:
         self.close()
         self.interrupted = interrupted
 
-    def miss_the_end(self):
-        """The window got no closing block. Returns whether anything joins the next one."""
-        if self.void:
-            self.gathered, self.void = [], False
-        if not self.gathered:
-            self.history, self.first_micro_step = [], 0
-        return bool(self.gathered)
+    def drop(self):
+        """The window ends with no update, and is not counted."""
+        self.gathered, self.void, self.history, self.first_micro_step = [], False, [], 0
 
     def next_pass(self, *, carry):
         self.epoch, self.read, self.replay = self.epoch + 1, [], []

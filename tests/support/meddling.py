@@ -10,8 +10,7 @@ from tests.support.oracle import make_batches, make_model, sample_loss, sgd, tok
 BATCHES = make_batches(8)
 
 
-# The guards' costlier checks run in windows 1, 2, 4, 8, ..., and only the cheap ones in 3 and 5.
-WINDOWS = [1, 3, 5]
+WINDOW = 3  # in which meddling begins: any but the first, in which the guards may read a device
 STYLES = ["micro", "gated", "by hand"]
 
 

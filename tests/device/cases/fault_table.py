@@ -1,4 +1,4 @@
-"""Each fault of the table raises on the device, in thorough windows and in others."""
+"""Each fault of the table raises on the device, in the first window and in a later one."""
 
 import itertools
 
@@ -7,12 +7,12 @@ import pytest
 from accumctx import AccumulationError
 from tests.support.devices import assert_close, to_device
 from tests.support.launch import over
-from tests.support.meddling import FAULTS, STYLES, WINDOWS, batches_for, loop
+from tests.support.meddling import FAULTS, STYLES, WINDOW, batches_for, loop
 from tests.support.models import deep
 from tests.support.oracle import big_batch, chunked, token_loss
 
 
-@over(*itertools.product(FAULTS, WINDOWS, STYLES))
+@over(*itertools.product(FAULTS, [1, WINDOW], STYLES))
 def case_once_in_mid_window(fault, window, style):
     model, (meddle, remedy) = to_device(deep()), FAULTS[fault]
     with pytest.raises(AccumulationError, match=remedy):

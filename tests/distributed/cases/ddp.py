@@ -40,7 +40,6 @@ from tests.support.ranks import (
     shards,
     windows_of,
 )
-from tests.support.seam import assert_guards_only_look
 
 
 @over(
@@ -357,10 +356,3 @@ def case_total_steps_of_several_stages():
     for loader.loader in stages:
         train(loader, model=model)
     assert total == loader.state.global_step == 4
-
-
-def case_without_guards_the_bits_are_the_same():
-    assert_guards_only_look(case_a_group_and_no_wrapper)
-    assert_guards_only_look(case_zero_redundancy_optimizer)
-    assert_guards_only_look(lambda: case_gan(True))
-    assert_guards_only_look(lambda: case_uneven_ranks("stream", "carry", (5, 3)))

@@ -70,15 +70,17 @@ def case_continue_in_mid_window_on_one_rank(stream):
 
 
 @over(*itertools.product(["continue", "no backward", "step"], [False, True]))
-def case_all_ranks_skipping_the_closing_batch_join_the_next_window(how, scaled):
+def case_all_ranks_skipping_the_closing_batch_raise_and_can_go_on(how, scaled):
     model, scaler = DDP(make_model()), torch.amp.GradScaler("cpu", enabled=scaled)
-    with pytest.warns(AccumulationWarning, match="joins the next full window"):
-        run_skipping(wrap(mine(EVEN), 2), model, (1,), how, scaler=scaler)
-    rows = windows_of(EVEN, 1)
-    assert_same(model, big_batch([rows[0] + rows[2] + rows[3], rows[4] + rows[5]], token_loss))
+    loader = wrap(mine(EVEN), 2)
+    with pytest.raises(AccumulationError, match="closes a window was skipped.*weight=0"):
+        run_skipping(loader, model, (1,), how, scaler=scaler)
+    run_skipping(loader, model, (), how, scaler=scaler)
+    assert_same(model, big_batch(windows_of(EVEN, 2), token_loss))
 
 
-def case_a_backward_that_dies_on_one_rank_voids_the_window_on_both():
+@over(0, 1)
+def case_a_backward_that_dies_on_one_rank_loses_its_batch_or_the_window_on_both(fatal):
     class Fragile(nn.Sequential):
         dies = False
 
@@ -86,14 +88,18 @@ def case_a_backward_that_dies_on_one_rank_voids_the_window_on_both():
             return self[2](self[1](Dies.apply(self[0](x)) if self.dies else self[0](x)))
 
     model, loader = DDP(Fragile(*make_model())), wrap(mine(EVEN), 3)
-    optimizer = sgd(model)
+    optimizer, told = sgd(model), []
     for place, batch in enumerate(loader):
-        model.module.dies = (place, dist.get_rank()) == (1, 1)
+        model.module.dies = (place, dist.get_rank()) == (fatal, 1)
         try:
             train_on(model, loader, batch, optimizer)
         except KeyboardInterrupt:
             assert model.require_backward_grad_sync
-    assert_same(model, big_batch(windows_of(EVEN, 3)[1:]))
+        except AccumulationError as error:
+            told.append((place, "failed half-way" in str(error)))
+    first, second = windows_of(EVEN, 3)
+    assert told == [(2, True)] * fatal
+    assert_same(model, big_batch([second] if fatal else [first[:1] + first[2:], second]))
 
 
 @over("steps", "ramp", "tail")
@@ -153,7 +159,7 @@ def case_meddling_in_mid_window_raises(fault, option):
     assert_same(model, big_batch(windows_of(EVEN, 3)[:1]))
 
 
-@over(*itertools.product(["loose", "left out", "unfrozen", "swapped", "replaced"], [1, 2]))
+@over(*itertools.product(["loose", "unfrozen", "swapped", "replaced"], [1, 2]))
 def case_a_parameter_that_ddp_does_not_reduce_raises(how, steps):
     inner, extra = make_model(), nn.Parameter(torch.zeros((), dtype=torch.float64))
     inner[0].bias.requires_grad_(False)
@@ -166,26 +172,23 @@ def case_a_parameter_that_ddp_does_not_reduce_raises(how, steps):
     with pytest.raises(AccumulationError, match="wrap again after unfreezing"):
         for batch in loader:
             with accumulate([model, extra] if how == "loose" else model, loader) as micro:
-                micro.backward(sample_loss(model, batch) + (extra if how[0] == "l" else 0))
+                micro.backward(sample_loss(model, batch) + (extra if how == "loose" else 0))
 
 
 def case_misuse_of_ddp_raises():
     model = DDP(make_model())
 
-    def run(block, given=model, **options):
+    def run(block, given=model):
         for batch in (loader := wrap(mine(EVEN), 2)):
-            outside = sample_loss(model, batch) if options else None
-            with accumulate(given, loader, **options) as micro:
-                block(micro, batch, outside)
+            with accumulate(given, loader) as micro:
+                block(micro, batch)
 
     with pytest.raises(AccumulationError, match=r"accumulate\(ddp, loader\)"):
         run(None, model.module)
     with pytest.raises(AccumulationError, match=r"loss_a \+ loss_b"):
-        run(lambda micro, batch, _: [micro.backward(sample_loss(model, batch)) for _ in "ab"])
+        run(lambda micro, batch: [micro.backward(sample_loss(model, batch)) for _ in "ab"])
     with pytest.raises(AccumulationError, match=r"the DDP wrapper itself \(not .module\)"):
-        run(lambda micro, batch, _: micro.backward(sample_loss(model.module, batch)))
-    with pytest.raises(AccumulationError, match="move that forward into the block"):
-        run(lambda micro, _, loss: micro.backward(loss), scaler=torch.amp.GradScaler("cpu"))
+        run(lambda micro, batch: micro.backward(sample_loss(model.module, batch)))
 
 
 @over("engine", "no_sync", "fsdp1", "replicate")
@@ -225,7 +228,7 @@ def case_unused_parameters_without_the_option_raise():
 def case_window_samplers_that_do_not_fit_the_ranks_raise(fault):
     options, remedy = {
         "seed": ({"seed": dist.get_rank()}, "same data, window_size, caps and seed"),
-        "rank": ({"rank": 0, "world_size": 1}, "after init_process_group"),
+        "rank": ({"rank": 0}, "after init_process_group"),
         "plain model": ({}, "rank=0, world_size=1"),
     }[fault]
     loader = wrap(DataLoader(make_data(8), batch_sampler=WindowSampler(8, 4, **options)))
@@ -250,7 +253,7 @@ def case_a_detached_loss_raises_even_at_weight_zero():
                 micro.backward(torch.tensor(0.0), weight=0)
 
 
-@over("accumulate(ddp, loader)", "loss_a + loss_b", "the DDP wrapper itself", "into the block")
+@over("accumulate(ddp, loader)", "loss_a + loss_b", "the DDP wrapper itself")
 def case_following_the_advice_on_ddp_gives_the_big_batch(remedy):
     hands = shards(4, 3)
 
@@ -260,9 +263,8 @@ def case_following_the_advice_on_ddp_gives_the_big_batch(remedy):
         given = model.module if mistake == "accumulate(ddp, loader)" else model
         called = model.module if mistake == "the DDP wrapper itself" else model
         for batch in loader:
-            early = sample_loss(called, batch) if mistake == "into the block" else None
             with accumulate(given, loader, scaler=scaler) as micro:
-                loss = sample_loss(called, batch) if early is None else early
+                loss = sample_loss(called, batch)
                 if mistake == "loss_a + loss_b":
                     micro.backward(loss / 4, retain_graph=True)
                     micro.backward(loss * 3 / 4)
@@ -304,7 +306,7 @@ def case_a_loss_network_may_stay_outside_ddp_unless_it_is_trained(style, trained
     wanted = big_batch([] if trained else windows_of(EVEN, steps), loss_fn)
     optimizer = sgd([*model.parameters(), *(judge.parameters() if trained else ())])
     optimizer = loader.gate(optimizer) if style == "gated" else optimizer
-    with pytest.raises(AccumulationError, match="does not average") if trained else nullcontext():
+    with pytest.raises(AccumulationError, match="does not hold") if trained else nullcontext():
         for batch in loader:
             with accumulate(model, loader) as micro:
                 micro.backward(loss_fn(model, batch))

@@ -132,3 +132,14 @@ def case_fsdp_hybrid_with_large_batches(method):
     }[method]
     log = run(model, block, mine(LARGE_HANDS))
     assert_matches(model, log, whole_batches(make_model(), loss_fn, LARGE_HANDS, 1))
+
+
+def case_fsdp_with_replicas_that_the_loop_holds_back_in_mid_window():
+    model = sharded(init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")))
+    optimizer, loader = sgd(model), wrap(mine(HANDS), 3)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            model.set_requires_all_reduce(micro.sync_gradients)
+            micro.backward(sample_loss(model, batch))
+            micro.step(optimizer)
+    assert_same(model, big_batch(windows_of(HANDS, 3)))

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
+from accumctx import AccumulationError, accumulate, wrap
 from accumctx._distributed.fsdp import units_of
 from tests.support.launch import over
 from tests.support.loaders import Unsized
@@ -97,14 +97,13 @@ def case_a_void_window_leaks_nothing_into_the_next(every_batch, param_dtype):
 def case_a_forward_with_no_backward_on_every_rank():
     hands, model = shards(4, 4), sharded()
     loader, optimizer = wrap(mine(hands), 2), sgd(model)
-    with pytest.warns(AccumulationWarning, match="joins the next"):
-        for place, batch in enumerate(loader):
-            with torch.no_grad():
-                model(batch[0])
-            if place != 1:
-                train_on(model, loader, batch, optimizer)
+    for place, batch in enumerate(loader):
+        with torch.no_grad():
+            model(batch[0])
+        if place != 2:
+            train_on(model, loader, batch, optimizer)
     rows = windows_of(hands, 1)
-    assert_same(model, big_batch([rows[0] + rows[2] + rows[3]]))
+    assert_same(model, big_batch([rows[0] + rows[1], rows[3]]))
 
 
 @over("scaler", "skip_nonfinite")
@@ -124,6 +123,8 @@ def case_an_overflow_in_one_shard_skips_on_all(guard):
     ("bare backward", None),
     ("bare backward", False),
     ("zero_grad", None),
+    ("in-place zero_grad", None),
+    ("clip", None),
     ("step", None),
     ("step", False),
 )
@@ -137,7 +138,7 @@ def case_meddling_in_mid_window_raises(fault, every_batch):
                     meddle(model, optimizer, batch)
                 micro.backward(sample_loss(model, batch))
                 micro.step(optimizer)
-    assert loader.state.global_step == 0
+    assert_same(model, make_model())
 
 
 def case_settings_that_would_go_wrong_raise():

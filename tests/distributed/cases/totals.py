@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, TensorDataset
 
-from accumctx import AccumulationError, AccumulationWarning, WindowSampler, accumulate, wrap
+from accumctx import AccumulationError, WindowSampler, accumulate, wrap
 from tests.support.launch import over
 from tests.support.loaders import StatefulStream, Unsized
 from tests.support.oracle import (
@@ -293,12 +293,13 @@ def case_a_short_rank_may_skip_filler_in_mid_window():
     assert_same(model, big_batch(windows, whole_tasks))
 
 
-def case_a_window_left_by_break_is_discarded():
+def case_a_window_left_by_break_raises_once():
     model, (loader, windows) = DDP(make_model()), feed("sized", totals=count)
     for batch in itertools.islice(loader, 2):
         block(model, loader, batch, sgd(model))
-    with pytest.warns(AccumulationWarning, match="is discarded"):
+    with pytest.raises(AccumulationError, match="left in mid-window"):
         assert_exact(model, loader, windows)
+    assert_exact(model, loader, windows)
 
 
 def case_a_break_on_one_rank_raises_on_both():

@@ -6,16 +6,17 @@ import copy
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-from .._batches import PLAIN
-from .._data import END, Failure, Position, Source, SourceState
-from .._distributed.peers import PassExtent
-from .._distributed.ranks import Occasion, Ranks
-from .._errors import AccumulationError
-from .._world import world
+from ._batches import PLAIN
+from ._data import END, Failure, Position, Source, SourceState
+from ._data.stateful import StatefulSource
+from ._distributed.peers import PassExtent
+from ._distributed.ranks import Occasion, Ranks
+from ._errors import AccumulationError
+from ._torch import world
 
 
 class Feed:
-    """Reads a source for a pass. It is the `Batches` that a window rule asks."""
+    """Reads a source for a pass."""
 
     def __init__(self, source: Source, known_length: int) -> None:
         self.batch = END  # the one last taken
@@ -68,6 +69,13 @@ class Feed:
         self.source.note_finished(reader)
         return Position(self.source.between_passes(reader), begun=False)
 
+    def finish_unread(self) -> Position | None:
+        """The same for a loop that has taken its last batch, and asks for no more."""
+        reader = self._reader
+        if isinstance(self.source, StatefulSource) and reader.taken < (reader.length or 0):
+            return None  # its own state would resume with the batches that tail="drop" leaves out
+        return Position(self.source.between_passes(reader), begun=False)
+
     def close(self) -> None:
         self._close_reader()
         self.source = None
@@ -81,6 +89,7 @@ class Feed:
     # Batches
 
     def take(self, place: int) -> bool:
+        """Move to the next batch, and say whether there was one."""
         batch = self._reader.take()
         if batch is END:
             self._check_length()
@@ -122,6 +131,7 @@ class Feed:
 
     @property
     def note(self) -> Any:
+        """What the sampler said of the batch last taken."""
         return self._reader.note
 
     def read_window(self, place: int, batches_to_come: int) -> list[tuple[int, Any]]:
@@ -158,6 +168,7 @@ class Feed:
         self.length, self._first_shared_place = extent
 
     def may_be_longer_elsewhere(self, place: int) -> bool:
+        """Whether other ranks, which have yet to be asked, may make the pass longer."""
         return self._has_peers and place == 0 and self.batch is END
 
     def has_more(self) -> bool:
@@ -167,6 +178,7 @@ class Feed:
         return bool(self._reader.has_more(self.batch))
 
     def stream_ends(self, place: int, *, read_ahead: bool) -> bool | None:
+        """Whether the batch last taken is a stream's last; None if that was not looked into."""
         if self.ranks is None:
             return (place + 1 >= self._known_length and not self.has_more()) if read_ahead else None
         # A rank that skipped its first batches has seen more, and was not there to be asked.
@@ -179,6 +191,7 @@ class Feed:
     # Checkpoints
 
     def mark_window_end(self) -> None:
+        """Remember the point after the batch last taken."""
         if self._postpones_snapshots:
             self._snapshot_is_due = self._window_end is None
         elif self._window_end is None:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from .._batches import is_array
-from .._distributed.named import NamedNumbers
-from .._distributed.ranks import Ranks
+from ._batches import is_array
+from ._distributed.named import NamedNumbers
+from ._distributed.ranks import Ranks
 
 Count = Callable[[Any], Mapping[str, Any]]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._distributed.named import MetricSums
+from ._distributed.named import MetricSums
 
 Number = float | Tensor  # a tensor only if it is on a device
 

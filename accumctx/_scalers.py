@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from .._errors import AccumulationError
-from .._torch import is_dtensor, rescale
-from .accumulator import Accumulator
-from .optimizers import params_of
+from ._errors import AccumulationError
+from ._passes import Turn
+from ._torch import is_dtensor, params_by_id, rescale
+from ._window import Window
 
 
 class Scalers:
@@ -22,20 +22,13 @@ class Scalers:
 
     def __init__(self) -> None:
         self.unsettled: list[GradScaler] = []
-        self._old_flags: dict[int, list[Tensor]] = {}  # by the serial of a model
 
-    def note_closing(self, accumulator: Accumulator) -> None:
-        """Its window is about to close, so what its scaler has unscaled was another window."""
-        self._old_flags[accumulator.serial] = overflow_flags(accumulator.window.scaler)
-
-    def unscale(self, accumulators: list[Accumulator], optimizer: Optimizer) -> list[Tensor]:
+    def unscale(self, windows: list[Window], optimizer: Optimizer) -> list[Tensor]:
         """Unscale the optimizer's gradients, unless that has been done. Returns overflow flags."""
-        if all(each.window.scaler is None for each in accumulators):
+        if all(window.scaler is None for window in windows):
             return []
-        params = [param for param in params_of([optimizer]) if param.grad is not None]
-        keys = {id(param) for param in params}
-        accumulators = [each for each in accumulators if each.model.has_any(keys)]
-        windows = [each.window for each in accumulators]
+        params = {key: p for key, p in params_by_id([optimizer]).items() if p.grad is not None}
+        windows = [window for window in windows if window.model.holds_any(params)]
         scaler = windows[0].scaler if windows else None
         if any(window.scaler is not scaler for window in windows):
             raise AccumulationError(
@@ -46,24 +39,26 @@ class Scalers:
             return []
         if id(optimizer) in windows[0].overflow:
             return windows[0].overflow[id(optimizer)]
+
         if scaler not in self.unsettled:
             self.unsettled.append(scaler)
-        old_flags = {id(f) for each in accumulators for f in self._old_flags.get(each.serial, ())}
-        if any(id(flag) in old_flags for flag in overflow_flags(scaler, optimizer)):
+        inner = as_scaler_knows_it(optimizer, scaler)
+        old_flags = {id(flag) for window in windows for flag in window.old_flags}
+        if any(id(flag) in old_flags for flag in overflow_flags(scaler, inner)):
             scaler.update()  # two loaders take turns with this optimizer, and the other has yet to
-        if not overflow_flags(scaler, optimizer):  # else the loop has called unscale_ itself
-            _catch_up(accumulators, keys)
-            scaler.unscale_(optimizer)
-        flags = overflow_flags(scaler, optimizer)
-        _share_overflow(flags, [param.grad for param in params])
+        if not overflow_flags(scaler, inner):  # else the loop has called unscale_ itself
+            _catch_up(windows, params)
+            scaler.unscale_(inner)
+        flags = overflow_flags(scaler, inner)
+        _share_overflow(flags, [param.grad for param in params.values()])
         for window in windows:
-            window.note_unscaled(optimizer, flags)
+            window.overflow[id(optimizer)] = flags
         return flags
 
-    def settle(self, accumulators: Collection[Accumulator], known: Iterable[Optimizer]) -> None:
+    def settle(self, windows: Collection[Window], turn: Turn, known: Iterable[Optimizer]) -> None:
         """Update each scaler, unless gradients at its old scale are waiting for a step."""
         for scaler in list(self.unsettled):
-            if not any(_needs_scale_of(scaler, each, known) for each in accumulators):
+            if not any(w.scaler is scaler and _needs_its_scale(w, turn, known) for w in windows):
                 self._update(scaler)
 
     def settle_all(self) -> None:
@@ -86,12 +81,19 @@ def overflow_flags(scaler: Any, optimizer: object = None) -> list[Tensor]:
     ]
 
 
-def _catch_up(accumulators: list[Accumulator], keys: set[int]) -> None:
+def as_scaler_knows_it(optimizer: Any, scaler: GradScaler) -> Optimizer:
+    """Accelerate's optimizer hands the one inside it to the scaler, which would unscale again."""
+    holds_scaler = getattr(optimizer, "scaler", None) is scaler
+    inner: Optimizer = getattr(optimizer, "optimizer", optimizer) if holds_scaler else optimizer
+    return inner
+
+
+def _catch_up(windows: list[Window], params: dict[int, Any]) -> None:
     """Another loader that shares the scaler may have updated it since these windows closed."""
-    for each in accumulators:
-        if (scale := each.window.scale_now()) != each.window.scale:
-            grads = [p.grad for p in each.model.params if id(p) in keys and p.grad is not None]
-            rescale(grads, scale / each.window.scale)
+    for window in windows:
+        if (scale := window.scale_now()) != window.scale:
+            grads = [param.grad for key, param in params.items() if key in window.model.held]
+            rescale(grads, scale / window.scale)
 
 
 def _share_overflow(flags: list[Tensor], grads: list[Any]) -> None:
@@ -103,20 +105,16 @@ def _share_overflow(flags: list[Tensor], grads: list[Any]) -> None:
                 torch.distributed.all_reduce(flag, torch.distributed.ReduceOp.MAX, group)
 
 
-def _needs_scale_of(
-    scaler: GradScaler, accumulator: Accumulator, known: Iterable[Optimizer]
-) -> bool:
-    window, model = accumulator.window, accumulator.model
-    if window.scaler is not scaler or not window.begun:
-        return False
-    if accumulator.is_gathering():
+def _needs_its_scale(window: Window, turn: Turn, known: Iterable[Optimizer]) -> bool:
+    if window.is_gathering():
         return True
-    if not accumulator.closed_on_current_batch() or not window.has_gradient():
+    if window.closed_on is not turn or not window.has_gradient():
         return False
     if not window.stepped_by:
         return True
     # A second optimizer may be about to step the rest of the model. Inside the block it may be
     # one that we have yet to see:  micro.step(backbone_optimizer); micro.step(head_optimizer)
+    held = window.model.held
     waiting = [optimizer for optimizer in known if id(optimizer) not in window.stepped_by]
-    params = model.params if accumulator.in_block else params_of(waiting)
-    return any(param.grad is not None and id(param) in model.held for param in params)
+    params = held if turn.open_blocks else params_by_id(waiting)
+    return any(param.grad is not None and key in held for key, param in params.items())

@@ -1,0 +1,136 @@
+"""What `accumulate` was given as `model`: its parameters, its norm layers and its replicas."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+
+from ._distributed.discovery import find_replicas
+from ._distributed.peers import Peers
+from ._distributed.replicas import Replicas
+from ._norms import may_keep_statistics
+from ._torch import Seeds, grad_of, is_dtensor
+
+Part = nn.Module | Tensor
+
+
+@dataclass(slots=True)
+class History:
+    """What one model's earlier windows on a loader have shown."""
+
+    generation: int = 0  # the run's, at its latest block
+    global_step: int = 0  # likewise
+    has_had_a_loss: bool = False
+    has_closed: bool = False  # a window
+    is_new: bool = True  # it has yet to finish a window that was split
+    has_stepped: bool = False  # or has asked us to, in mid-window
+    step_call: tuple[Any, Any] | None = None  # the latest arguments of `micro.step`, and checked
+    updates: tuple[Any, ...] = ()  # that alone ended its last window
+    has_premade_gradients: bool = False
+    divisor_on_ranks: float = 0.0  # for its next window; 0 until the ranks have agreed on one
+    # For the guards.
+    edits_gradients: bool = True  # between the closing backward and our step, or may do
+    has_missed_a_step: bool = False  # since its last one
+    gaps: int = 0  # steps in a row that each followed a missed one
+    loops_scaler: GradScaler | None = None  # one that `accumulate` was not given
+    # For chunks. These change the memory and time that a block takes, and none of its arithmetic.
+    chunk_size_that_fits: int | None = None
+    chunked_forwards: int = 0  # in its last block
+
+
+class Model:
+    """The modules and tensors that one block trains, as they were when its window began."""
+
+    def __init__(self, parts: list[Part], key: object, serial: int, peers: Peers) -> None:
+        self.key = key
+        self.serial = serial  # which of the loader's models this is; the same on every rank
+        self.peers = peers
+        self.roots = [part for part in parts if isinstance(part, nn.Module)]
+        self._loose = {id(part): part for part in parts if isinstance(part, Tensor)}
+        self.modules: list[nn.Module] = []
+        self.held: dict[int, Tensor] = {}  # its parameters, by id
+        self.params: list[Tensor] = []
+        self.norms: list[Any] = []  # the layers that may keep running statistics
+        self.replicas = Replicas(())
+        self.seeds = Seeds()
+        self.refresh(is_first=True)
+        self.history = History(has_premade_gradients=bool(self.grads()))
+
+    def refresh(self, *, is_first: bool = False) -> None:
+        """Look again, once a window: heads get replaced, and layers added or tied."""
+        modules, self.held = survey(self.roots)
+        self.held.update(self._loose)
+        changed = is_first or modules != self.modules
+        if changed or self.replicas.adapters:
+            params = list(self.held.values())
+            self.replicas = find_replicas(modules, params, self.peers, self.replicas, changed)
+            self.held = self.replicas.without_stand_ins(self.held)
+        if changed:
+            self.modules = modules
+            self.norms = [module for module in modules if may_keep_statistics(module)]
+        self.params = list(self.held.values())
+
+    def holders(self) -> list[Tensor]:
+        """Every tensor whose `.grad` may hold part of a window."""
+        if not self.replicas.adapters:
+            return self.params
+        return [*self.params, *self.replicas.stand_ins().values()]
+
+    def grads(self) -> list[Tensor]:
+        grads = [grad for grad in map(grad_of, self.holders()) if grad is not None]
+        return grads + self.replicas.hidden_sums() if self.replicas.adapters else grads
+
+    def unreached(self) -> list[Tensor]:
+        return [param for param in self.params if param.grad is None]
+
+    def drop_grads(self) -> None:
+        for param in self.holders():
+            if param.grad is not None:  # reading is cheaper than writing
+                param.grad = None
+        if self.replicas.adapters:
+            self.replicas.drop_hidden_sums()
+
+    def holds_any(self, params: dict[int, Tensor]) -> bool:
+        return not self.held.keys().isdisjoint(params.keys())
+
+    def trains_dtype(self, *dtypes: object) -> bool:
+        return any(param.dtype in dtypes and param.requires_grad for param in self.params)
+
+    def has_dtensors(self) -> bool:
+        return any(map(is_dtensor, self.params))
+
+    def statistics(self) -> list[Tensor]:
+        """The running statistics that a forward would now move."""
+        buffers = [b for norm in self.norms if norm.training for b in norm.buffers(recurse=False)]
+        return [buffer for buffer in buffers if not nn.parameter.is_lazy(buffer)]
+
+    def name(self, param: Tensor) -> str:
+        """What a message calls a parameter."""
+        for root in self.roots:
+            for name, found in root.named_parameters():
+                if found is param:
+                    return name
+        return f"a parameter of shape {tuple(param.shape)}"
+
+
+def survey(roots: list[nn.Module]) -> tuple[list[nn.Module], dict[int, Tensor]]:
+    """`modules()`, and `parameters()` by id, in one walk that builds no names."""
+    modules: list[nn.Module] = []
+    params: dict[int, Tensor] = {}
+    seen = set()
+    stack: list[Any] = roots[::-1]
+    while stack:
+        module = stack.pop()
+        if module is None or id(module) in seen:
+            continue
+        seen.add(id(module))
+        modules.append(module)
+        for param in module._parameters.values():
+            if param is not None:
+                params[id(param)] = param
+        if module._modules:
+            stack.extend(reversed(module._modules.values()))
+    return modules, params

@@ -1,0 +1,408 @@
+"""The arithmetic of one update.
+
+Between micro-batches `.grad` holds `scale / divisor * sum(weight * gradient)`. The divisor starts
+as a guess of the window's weight, and is made the true one just before the closing backward.
+When the guess was right, as it is for equal batches, `.grad` is never rescaled.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+
+from . import _torch
+from ._distributed.peers import Lost, Totals, Weighing
+from ._errors import AccumulationError
+from ._metrics import Metric, Metrics
+from ._model import Model
+from ._passes import Turn
+from ._watches import LateBackward, Sizes, Stamps, changes, reached, stamp
+
+# Under a scaler the guess is this much too large, so that a light batch early in a heavy window
+# does not overflow fp16. It takes 5 bits from the other end of the range.
+_HEADROOM = 32
+_SLACK = 8  # how far the weight may outgrow the guess before it is replaced
+
+
+class Options(NamedTuple):
+    """The keyword arguments of `accumulate`, which hold for a whole window."""
+
+    scaler: GradScaler | None = None
+    sync_every_batch: bool | None = None
+    sum_dtype: torch.dtype | None = None
+
+
+@dataclass(slots=True)  # not frozen, which would triple the cost of making one on every batch
+class Term:
+    """One checked loss, of a micro-batch or of a chunk, and its place in the window."""
+
+    loss: Tensor
+    weight: float
+    reduction: str
+    weight_is_given: bool
+    closing: bool
+    to_come: int  # batches or chunks that the window is still expected to get
+    is_first: bool = True  # on its samples: further losses share its weight, and add none
+    retain_graph: bool = False
+    inputs: tuple[Tensor, ...] = ()
+    metrics: dict[str, Metric] | None = None
+    is_padding: bool = False  # it stands for no samples, and only keeps the ranks in step
+
+
+@dataclass(eq=False, slots=True)
+class Window:
+    """What one model has gathered for one update, and the scale that its gradients are on.
+
+    It is empty, then gathering, then closed. At any point it may be lost, and then makes no update.
+    """
+
+    model: Model
+    options: Options
+    scaler: GradScaler | None = field(init=False)  # if it is enabled
+    scale: float = 1.0  # the scaler's
+    begun: bool = False  # it has had a backward; a step alone can close one that has not
+    closed_on: Turn | None = None
+    lost: Lost = Lost.NO
+    owes_error: bool = False  # it is lost, and nothing has said so to the loop
+    weight: float = 0.0  # this rank's so far, and all ranks' once it has closed
+    batches: int = 0  # or chunks, that weigh anything
+    reduction: str | None = None  # these two are set by the first such batch
+    weights_given: bool | None = None
+    stamps: Stamps | None = None  # as our latest backward left the gradients
+    ends: Sequence[Tensor] = ()  # the first and the last parameter with a gradient
+    has_chunks: bool = False
+
+    # A step writes these.
+    stepped_by: frozenset[int] = frozenset()  # the ids of the optimizers that are done with it
+    updates: tuple[Any, ...] = ()  # the calls of `micro.step` or a gate that it has had
+    overflow: dict[int, list[Tensor]] = field(default_factory=dict)  # by unscaled optimizer
+    old_flags: Sequence[Tensor] = ()  # the scaler's overflow flags from before this window closed
+    updated: bool = False
+    grad_norm: Tensor | None = None
+    was_edited: bool = False  # by the loop, between the closing backward and the step
+    was_stepped_by_hand: bool = False
+    skip_is_meant: bool = False  # the loop has cleared its gradient in place of a step
+
+    # The guards write these.
+    sizes: Sizes | None = None
+    size_pairs: tuple[tuple[Tensor, Tensor], ...] = ()  # of `sizes`, yet to be compared
+    late_backward: LateBackward | None = None
+    suspect: tuple[Tensor, Tensor] | None = None  # a parameter that a step may move, and a copy
+    emptied: Sequence[Tensor] = ()  # those of `ends` with no gradient once its batch was left
+
+    _divisor: float = 0.0  # 0: `.grad` holds nothing yet
+    _headroom: int = field(init=False)
+    _own_weight: float = 0.0
+    _own_loss: Tensor | float = 0.0
+    _loss_kind: tuple[torch.dtype, torch.device | str] = torch.float32, "cpu"
+    _totals: Totals | None = None  # all ranks', once it has closed
+    _metrics: Metrics | None = None
+    _places_weighed: dict[int, bool] = field(default_factory=dict)  # under totals: all of each?
+    _fp32_sums: dict[Tensor, Tensor] = field(default_factory=dict)
+    _scale_read: tuple[object, float] = None, 1.0  # the scale tensor's write count, and its value
+    _weights: Sequence[Tensor] = ()  # some parameters, and the sum of their write counts
+    _weight_writes: int = 0
+
+    def __post_init__(self) -> None:
+        scaler = self.options.scaler
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._headroom = 1 if self.scaler is None else _HEADROOM
+
+    # Adding a loss
+
+    def add(self, term: Term, turn: Turn) -> None:
+        """Count, total over the ranks, divide, backward, stamp."""
+        model, loss, weight, closing = self.model, term.loss, term.weight, term.closing
+        replicas = model.replicas
+        self._count(term, turn)
+        if replicas.ranks is not None and not model.history.divisor_on_ranks:
+            self._agree_on_first_divisor(term)
+        if closing:
+            self.close(turn)
+        elif replicas.ranks is not None:
+            self._divisor = self._divisor or model.history.divisor_on_ranks * self._headroom
+        elif self._own_weight * self._headroom > self._divisor * _SLACK:
+            self._set_divisor(self._guess(term.to_come), self.scale)
+
+        seed = None
+        if weight and not self.lost:
+            share = weight if self.reduction == "mean" else 1.0
+            # Seeding is cheaper than multiplying the loss, which adds to the graph.
+            seed = model.seeds.like(loss, self.scale * share / self._divisor)
+        unreached = model.unreached() if model.history.has_premade_gradients else None
+        self.stamps = None  # or autograd could not add to a sparse gradient in place
+        if replicas.adapters:
+            replicas.backward(loss, seed, term.retain_graph, term.inputs, model.params, closing)
+        elif seed is not None:
+            _torch.backward(loss, seed, term.retain_graph, term.inputs)
+        if unreached:
+            _give_own_memory(unreached)
+
+        if closing:
+            self.finish_gradients()
+        elif self.options.sum_dtype is not None:
+            self._move_to_fp32_sums()
+        if replicas.adapters:
+            replicas.after_backward(closing)
+        self.take_stamps()
+
+    def _count(self, term: Term, turn: Turn) -> None:
+        loss, weight = term.loss, term.weight
+        if not self.batches:  # until one weighs something, a loss may be a mere stand-in
+            self._loss_kind = loss.dtype, loss.device
+        if not self.begun:
+            self.begun = True
+            if self.scaler is not None:
+                self.scaler.scale(loss.detach())  # a scaler sets itself up at its first scale()
+                self.scale = self.scale_now()
+        if term.metrics:
+            self._metrics = self._metrics or Metrics()
+            self._metrics.add(term.metrics, weight)
+        if turn.counts is not None and not term.is_padding:
+            so_far = self._places_weighed.get(turn.place, True)
+            self._places_weighed[turn.place] = so_far and weight > 0
+        if not weight:
+            return
+        if term.is_first:
+            self.weight = self._own_weight = self._own_weight + weight
+            self.batches += 1
+            self.reduction, self.weights_given = term.reduction, term.weight_is_given
+        # On the host a Python float is cheapest; on a device the sum must stay there.
+        is_on_host = type(loss) is Tensor and loss.is_cpu
+        value: Any = loss.tolist() if is_on_host else _torch.whole(loss.detach())
+        self._own_loss += value * (weight if self.reduction == "mean" else 1.0)
+
+    def take_stamps(self) -> None:
+        """Note the gradients and the weights, so that the guards can tell what the loop does."""
+        model = self.model
+        self.stamps = stamp(model.holders() if model.replicas.adapters else model.params)
+        if not self.ends or self.closed_on is not None:
+            made = reached(self.stamps)
+            self.ends = made[:1] + made[1:][-1:]
+            # Under FSDP and `sum_dtype` the parameters themselves may have no gradient as yet.
+            is_plain = made and not model.replicas.adapters
+            self._weights = self.ends if is_plain else [p for p in model.params if p.requires_grad]
+            self._weight_writes = sum(map(_torch.write_count_of, self._weights))
+
+    def watch_all_weights(self) -> None:
+        """Its pass has been left. Until now a few have stood for all, which is cheaper."""
+        if self.stamps is not None and not self.weights_were_written():
+            self._weights = [*self._weights, *reached(self.stamps)]
+            self._weight_writes = sum(map(_torch.write_count_of, self._weights))
+
+    # The divisor
+
+    def _guess(self, to_come: int) -> float:
+        if self.reduction != "mean":
+            return 1.0
+        batches: float = self.batches + to_come
+        if self.options.sum_dtype is not None:
+            batches = _power_of_two(batches)  # a bf16 loss would round any other factor
+        wanted = self._own_weight / self.batches * batches * self._headroom
+        if not self._divisor:
+            return wanted
+        return self._divisor * _power_of_two(wanted / self._divisor)  # so nothing is rounded
+
+    def _agree_on_first_divisor(self, term: Term) -> None:
+        """The ranks must divide alike, as a backward may cross them, or be averaged over them.
+
+        Later windows go by the last one's weight. The first has to ask, but only fp16's narrow
+        range is worth that collective: elsewhere any number will do.
+        """
+        model, divisor = self.model, 1.0
+        if self.scaler or model.trains_dtype(torch.float16) or _torch.uses_fp16(term.loss):
+            own = self._own_weight * (term.to_come + 1) if self.reduction == "mean" else 0.0
+            divisor = model.replicas.largest(own) or 1.0
+        model.history.divisor_on_ranks = _power_of_two(divisor)
+
+    def close(self, turn: Turn) -> None:
+        """Put what has been gathered on its final scale, which takes the totals of all ranks."""
+        model, totals = self.model, self._own_totals(turn)
+        replicas, history = model.replicas, model.history
+        self.closed_on = turn
+        if replicas.ranks is not None:
+            totals = model.peers.close_window(totals, turn.steps, turn.place, model.serial)
+            self.owes_error |= bool(totals.lost) and not self.lost
+            self.lost = totals.lost
+        if totals.left_out and not totals.lost:
+            raise AccumulationError(
+                "Something that totals= had counted was left out of this window, by `continue` or "
+                "by a weight of 0, so the rest was divided by too large a total, and the window "
+                "makes no update. Give the backward every batch that has a number other than 0, "
+                "and filter samples before wrap() sees them."
+            )
+        self._totals, self.weight = totals, totals.weight
+        if totals.weight:
+            scale = self.scale if self.scaler is None else self.scale_now()
+            # The wrappers will divide by the number of ranks themselves.
+            self._set_divisor(_true_divisor(totals) / replicas.size, scale)
+            if replicas.ranks is not None:  # a pass's short last window must not set it too low
+                following = _power_of_two(self._divisor)
+                history.divisor_on_ranks = max(following, history.divisor_on_ranks / 2)
+        # DDP can average only what is in `.grad`, at the price of a second rounding.
+        if self._fp32_sums and replicas.reduces_whole_sum():
+            if self.has_chunks or not self.options.sync_every_batch:  # else they are averaged
+                self._move_to_grad()
+
+    def _own_totals(self, turn: Turn | None = None) -> Totals:
+        if self.reduction is None:
+            weighing = Weighing.UNDECIDED
+        elif self.reduction == "sum":
+            weighing = Weighing.SUMS
+        elif self.weights_given:
+            weighing = Weighing.MEANS_OVER_GIVEN_WEIGHTS
+        else:
+            weighing = Weighing.MEANS_OVER_SAMPLES
+        counts = None if turn is None else turn.counts
+        left_out = counts is not None and not all(map(self._places_weighed.get, counts.places))
+        metrics = None if self._metrics is None else self._metrics.sums
+        return Totals(self.lost, weighing, self._own_weight, self._own_loss, left_out, metrics)
+
+    def _set_divisor(self, divisor: float, scale: float) -> None:
+        if self._divisor and (divisor != self._divisor or scale != self.scale):
+            factor = self._divisor / divisor
+            if scale != self.scale:  # another loader shares the scaler, and has updated it
+                factor *= scale / self.scale
+            _torch.rescale([*self.model.grads(), *self._fp32_sums.values()], factor)
+        self._divisor, self.scale = divisor, scale
+
+    def scale_now(self) -> float:
+        """The scaler's scale. Reading it makes the host wait, so only once for each value."""
+        scaler: Any = self.scaler
+        tensor = scaler._scale
+        writes = id(tensor), _torch.version(tensor)
+        if writes != self._scale_read[0] or tensor.is_inference():
+            self._scale_read = writes, scaler.get_scale()
+        return self._scale_read[1]
+
+    # Sums in fp32
+
+    def _move_to_fp32_sums(self) -> None:
+        for param in self.model.params:
+            if (grad := param.grad) is not None and grad.dtype in _torch.HALVES:
+                total = self._fp32_sums.get(param)
+                self._fp32_sums[param] = grad.float() if total is None else total.add_(grad)
+                param.grad = None
+
+    def _move_to_grad(self) -> None:
+        while self._fp32_sums:
+            param, total = self._fp32_sums.popitem()
+            param.grad = (total if param.grad is None else total.add_(param.grad)).to(param.dtype)
+
+    def finish_gradients(self) -> None:
+        """Leave the closed window's gradient in `.grad`, or nothing if it makes no update."""
+        if self._fp32_sums:
+            self._move_to_grad()
+        if self.lost or not self.weight:
+            self.model.drop_grads()
+
+    # What it holds
+
+    def loss(self) -> Tensor:
+        """This rank's so far, and all ranks' once it has closed."""
+        totals = self._totals or self._own_totals()
+        loss = totals.loss / (_true_divisor(totals) or 1)
+        dtype, device = self._loss_kind
+        if isinstance(loss, Tensor):
+            return loss.to(device, dtype)
+        return torch.full((), loss, dtype=dtype, device=device)  # a copy would make the host wait
+
+    def metrics(self) -> dict[str, Tensor]:
+        """This rank's so far, and all ranks' once it has closed."""
+        sums = None if self._totals is None else self._totals.metrics
+        return (self._metrics or Metrics()).means(sums)
+
+    def is_gathering(self) -> bool:
+        return self.begun and self.closed_on is None
+
+    def has_gradient(self) -> bool:
+        return self.weight > 0 and not self.lost
+
+    def is_exact_unscaled(self) -> bool:
+        """Whether it is one batch on one process, so that any gradient is right by itself."""
+        return self.batches == 1 and self.closed_on is not None and not self.model.replicas.ranks
+
+    def made_gradients(self) -> set[int]:
+        """The ids of the parameters whose `.grad` is a tensor that our latest backward left."""
+        return {id(p) for p, grad, _ in self.stamps or () if grad is not None and p.grad is grad}
+
+    def weights_were_written(self) -> bool:
+        """Since it began or closed. Writes through `.data` and fused steps are not counted."""
+        return sum(map(_torch.write_count_of, self._weights)) != self._weight_writes
+
+    def was_stepped(self) -> bool:
+        """Whether the closed window is in the weights, or an optimizer has turned it down."""
+        return bool(self.stepped_by) or self.weights_were_written()
+
+    def was_wiped(self) -> bool:
+        """Whether the loop has thrown the open window's gradients away, as with `zero_grad`."""
+        if self.stamps is None or not (made := reached(self.stamps)):
+            return False
+        changed = {id(param) for param, _ in changes(self.stamps)}
+        if all(id(param) in changed for param in made):
+            return True
+        return self._own_weight > 0 and not any(map(_torch.has_values, self.model.grads()))
+
+    # Endings
+
+    def retire(self) -> bool:
+        """The model's next window is about to start. Returns whether this one is accounted for."""
+        history = self.model.history
+        history.has_closed = True
+        history.is_new = history.is_new and self.is_exact_unscaled()
+        if not self.has_gradient():
+            return True
+        history.edits_gradients = self.was_edited
+        history.updates = () if self.was_edited or self.was_stepped_by_hand else self.updates
+        was_stepped = self.was_stepped()
+        history.has_stepped |= was_stepped
+        if was_stepped and not history.has_missed_a_step:
+            history.gaps = 0
+            return True
+        return False
+
+    def release(self) -> None:
+        """Let go of the gradients, so that `zero_grad` frees them."""
+        self.stamps = self.late_backward = None
+
+    def lose(self, why: Lost = Lost.BACKWARD, *, owes_error: bool = False) -> None:
+        """Its gradients cannot be trusted. The rest of its batches add nothing."""
+        self.owes_error |= owes_error and not self.lost
+        self.begun, self.lost = True, self.lost or why
+        self._fp32_sums.clear()
+        self.release()
+        self.model.drop_grads()
+
+    def rewind(self) -> None:
+        """Forget all that it has gathered, so that it can start again."""
+        self.model.drop_grads()
+        Window.__init__(self, self.model, self.options)
+
+
+def _true_divisor(totals: Totals) -> float:
+    return 1 if totals.weighing is Weighing.SUMS else totals.weight
+
+
+def _power_of_two(at_least: float) -> float:
+    return 2.0 ** math.ceil(math.log2(at_least))
+
+
+def _give_own_memory(params: list[Tensor]) -> None:
+    """Copy the gradients that autograd has just adopted, in a loop that came with gradients.
+
+    A graphed backward returns the same memory on every replay, and autograd adopts it as `.grad`
+    if that is None. torch's remedy is `p.grad = torch.zeros_like(p)` before training. But we start
+    each window from None, so that unused parameters stay unused.
+    """
+    new = [(param, grad) for param in params if type(grad := param.grad) is Tensor]
+    if dense := [(param, grad) for param, grad in new if grad.layout is torch.strided]:
+        copies = [torch.empty_like(grad) for _, grad in dense]
+        torch._foreach_copy_(copies, [grad for _, grad in dense])
+        for (param, _), copy in zip(dense, copies, strict=True):
+            param.grad = copy
