@@ -8,6 +8,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if left to DDP, this import keeps the process group alive for good
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -47,4 +48,9 @@ for _ in range(epochs):
         if micro.every(4) and dist.get_rank() == 0:
             print(f"update {train.state.global_step:2}: loss {micro.window_loss:.10f}")
 
+# Let go of all that holds the model, so that the group really ends here. If gloo's threads outlive
+# it, torch can hang when the model is freed, or abort when Python exits.
+gloo = dist.group.WORLD._get_backend(torch.device("cpu"))  # torch 2.6 needs this to go last
+del model, train, micro
 dist.destroy_process_group()
+del gloo

@@ -5,9 +5,11 @@ import io
 import os
 import runpy
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from tests.support.devices import STAND_IN, device, has_float64, no_float64
@@ -71,6 +73,23 @@ def case_grpo():
     assert_on_the_device(variables["policy"])
 
 
+def refuse_to_end_a_group_that_ddp_holds(patch):
+    """DDP would later join gloo's threads with the GIL held, and hang if one of them needs it."""
+    models, destroy = weakref.WeakSet(), dist.destroy_process_group
+
+    class Watched(torch.nn.parallel.DistributedDataParallel):
+        def __init__(self, module):
+            super().__init__(module)
+            models.add(self)
+
+    def destroy_once_free():
+        destroy()
+        assert not models, "something still holds the DDP model"
+
+    patch.setattr(torch.nn.parallel, "DistributedDataParallel", Watched)
+    patch.setattr(dist, "destroy_process_group", destroy_once_free)
+
+
 def case_ranks_on_one_rank():
     if device().type == "mps":
         pytest.skip("MPS has no collectives")
@@ -79,7 +98,8 @@ def case_ranks_on_one_rank():
         for name, value in {**ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}.items():
             patch.setenv(name, value)
         patch.setitem(dist.Backend.default_device_backend_map, STAND_IN, "gloo")
+        refuse_to_end_a_group_that_ddp_holds(patch)
         lines, variables = run("ranks.py")
-        assert_on_the_device(variables["model"])
+        assert {p.device for p in variables["optimizer"].param_groups[0]["params"]} == {device()}
         patch.setenv("LOCAL_WORLD_SIZE", "1000")  # too many for the accelerators
         assert run("ranks.py")[0] == lines and len(lines) == 9, lines
