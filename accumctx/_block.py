@@ -33,7 +33,6 @@ from ._guards import blocks, gradients
 from ._loader import AccumulationLoader
 from ._metrics import Metric, weighed
 from ._passes import Pass, Turn
-from ._scalers import overflow_flags
 from ._torch import HALVES, leaves_of
 from ._window import Options, Term, Window
 
@@ -173,8 +172,9 @@ class MicroBatch:
             run.scalers.settle(run.windows.values(), turn, run.optimizers)
         # Here, as a loop may call micro.step only `if micro.sync_gradients:`.
         if kind is None and (call := window.model.history.step_call) is not None:
-            if (rate := call[1].optimizers[0].param_groups[0].get("lr")) is not run.advice.rate:
-                run.advice.note_new_rate(rate, turn)
+            optimizer = call[1].optimizers[0]
+            if optimizer.param_groups[0].get("lr") is not run.advice.rates.get(id(optimizer)):
+                run.advice.check_rate(optimizer, turn)
 
     @property
     def _entered(self) -> tuple[Turn, Window]:
@@ -273,8 +273,6 @@ class MicroBatch:
             self._weight = (self._weight or 0.0) + term.weight
         if term.metrics:
             self._metric_names = self._metric_names.union(term.metrics)
-        if closing and window.scaler is not None:
-            window.old_flags = overflow_flags(window.scaler)
         if len(run.windows) > 1:
             gradients.expect_leaks(run.windows.values())
         # In a window of one batch on one process, even an outsider's gradient is right.

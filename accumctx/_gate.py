@@ -82,8 +82,8 @@ class GatedOptimizer(_Gate, Optimizer):
         windows = self._windows()
         for window in windows:
             window.model.history.has_stepped = True
-        if turn is not None and (rate := inner.param_groups[0].get("lr")) is not run.advice.rate:
-            run.advice.note_new_rate(rate, turn)
+        if turn is not None:
+            run.advice.check_rate(inner, turn)
         is_dummy = is_dummy_step(inner)
         if turn is not None and turn.closing and turn.blocks:
             for window in () if is_dummy else windows:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ._errors import AccumulationError
 from ._passes import Turn
-from ._torch import is_dtensor, params_by_id, rescale
+from ._torch import is_dtensor, overflow_flags, params_by_id, rescale
 from ._window import Window
 
 
@@ -69,16 +69,6 @@ class Scalers:
         self.unsettled.remove(scaler)
         if overflow_flags(scaler):  # else the loop has called update() itself
             scaler.update()
-
-
-def overflow_flags(scaler: Any, optimizer: object = None) -> list[Tensor]:
-    """The flags that `unscale_` has left since the last `update`, for one optimizer or for all."""
-    return [
-        flag
-        for key, state in scaler._per_optimizer_states.items()
-        if optimizer is None or key == id(optimizer)
-        for flag in state["found_inf_per_device"].values()
-    ]
 
 
 def as_scaler_knows_it(optimizer: Any, scaler: GradScaler) -> Optimizer:

@@ -58,6 +58,16 @@ def params_by_id(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
     }
 
 
+def overflow_flags(scaler: Any, optimizer: object = None) -> list[Tensor]:
+    """The flags that `unscale_` has left since the last `update`, for one optimizer or for all."""
+    return [
+        flag
+        for key, state in scaler._per_optimizer_states.items()
+        if optimizer is None or key == id(optimizer)
+        for flag in state["found_inf_per_device"].values()
+    ]
+
+
 def version(tensor: Tensor) -> int:
     """How often `tensor` has been written in place."""
     return 0 if tensor.is_inference() else tensor._version

@@ -77,12 +77,12 @@ class Window:
     stamps: Stamps | None = None  # as our latest backward left the gradients
     ends: Sequence[Tensor] = ()  # the first and the last parameter with a gradient
     has_chunks: bool = False
+    old_flags: Sequence[Tensor] = ()  # the scaler's overflow flags from before this window closed
 
     # A step writes these.
     stepped_by: frozenset[int] = frozenset()  # the ids of the optimizers that are done with it
     updates: tuple[Any, ...] = ()  # the calls of `micro.step` or a gate that it has had
     overflow: dict[int, list[Tensor]] = field(default_factory=dict)  # by unscaled optimizer
-    old_flags: Sequence[Tensor] = ()  # the scaler's overflow flags from before this window closed
     updated: bool = False
     grad_norm: Tensor | None = None
     was_edited: bool = False  # by the loop, between the closing backward and the step
@@ -226,6 +226,8 @@ class Window:
         model, totals = self.model, self._own_totals(turn)
         replicas, history = model.replicas, model.history
         self.closed_on = turn
+        if self.scaler is not None:
+            self.old_flags = _torch.overflow_flags(self.scaler)
         if replicas.ranks is not None:
             totals = model.peers.close_window(totals, turn.steps, turn.place, model.serial)
             self.owes_error |= bool(totals.lost) and not self.lost
@@ -338,7 +340,7 @@ class Window:
 
     def was_stepped(self) -> bool:
         """Whether the closed window is in the weights, or an optimizer has turned it down."""
-        return bool(self.stepped_by) or self.weights_were_written()
+        return bool(self.stepped_by) or (not self.lost and self.weights_were_written())
 
     def was_wiped(self) -> bool:
         """Whether the loop has thrown the open window's gradients away, as with `zero_grad`."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DistributedSampler
 
@@ -31,9 +32,9 @@ class Advice:
         self.labels: LabelWatch | None = LabelWatch()  # until the run's first window has closed
         self.idle_rests = 0
         self.heard_from: set[int] = set()  # the ids of optimizers whose step has fired a hook
-        self.rate: Any = None  # the learning rate, as last seen
+        self.rates: dict[int, Any] = {}  # as last seen, by the id of the optimizer
         self._topics: set[str] = set()
-        self._rate_moves: list[Turn] = []  # batches in a row on which it had changed
+        self._rate_moves: dict[int, list[Turn]] = {}  # batches in a row on which one has changed
         self._early: _EarlySteps | None = None
 
     def _warn_once(self, topic: str, message: str) -> None:
@@ -136,16 +137,17 @@ class Advice:
 
     # The schedule
 
-    def note_new_rate(self, rate: Any, turn: Turn) -> None:
-        """On this batch the learning rate is another object than `self.rate`."""
-        before, self.rate = self.rate, rate
+    def check_rate(self, optimizer: Optimizer, turn: Turn) -> None:
+        """Look at its learning rate on this batch."""
+        key, rate = id(optimizer), optimizer.param_groups[0].get("lr")
+        before, self.rates[key] = self.rates.get(key), rate
         if type(rate) is Tensor or before is None or rate == before:  # a tensor would make us wait
             return
-        if self._rate_moves and self._rate_moves[-1].place != turn.place - 1:
-            self._rate_moves = []
-        self._rate_moves = [*self._rate_moves[-3:], turn]
+        moves = self._rate_moves.get(key, [])
+        moves = moves[-3:] if moves and moves[-1].place == turn.place - 1 else []
+        moves = self._rate_moves[key] = [*moves, turn]
         # One move is a plateau scheduler or a hand-set rate; a run of them is a stray scheduler.
-        if len(self._rate_moves) >= 3 and sum(t.micro_step > 0 for t in self._rate_moves) >= 2:
+        if len(moves) >= 3 and sum(each.micro_step > 0 for each in moves) >= 2:
             self._warn_once(
                 "learning rate",
                 "The learning rate changes on every micro-batch, so the schedule runs `steps` "

@@ -15,8 +15,8 @@ from accumctx._data import map_style
 from accumctx._data.reader import pass_token
 from accumctx._data.stateful import point_state_at
 from accumctx._model import survey
-from accumctx._scalers import overflow_flags
 from accumctx._step import step_scheduler
+from accumctx._torch import overflow_flags
 from accumctx._watches import changes, stamp
 from tests.support.oracle import decay, make_model, sgd
 
