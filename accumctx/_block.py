@@ -276,7 +276,7 @@ class MicroBatch:
         if len(run.windows) > 1:
             gradients.expect_leaks(run.windows.values())
         # In a window of one batch on one process, even an outsider's gradient is right.
-        if not closing or window.batches > (not term.is_first) or model.replicas.ranks:
+        if not (closing and window.batches + term.is_first <= 1) or model.replicas.ranks:
             notes.held = model.held
             if model.history.is_new:
                 leaves = term.inputs or leaves_of(term.loss)
@@ -286,7 +286,7 @@ class MicroBatch:
             turn.has_backward = True
             window.add(term, turn)
         except BaseException as error:
-            self._note_failure(error, is_whole_batch=term.is_first)
+            self._note_failure(error, is_first=term.is_first)
             raise
         finally:
             notes.held = None
@@ -318,16 +318,16 @@ class MicroBatch:
         if window.model.history.is_new:
             self._run.advice.check_new_model(turn, term)
 
-    def _note_failure(self, error: BaseException, *, is_whole_batch: bool) -> None:
-        """Some parameters have this batch's gradient, and some have not."""
+    def _note_failure(self, error: BaseException, *, is_first: bool) -> None:
+        """Some parameters have this batch's gradient, and some have not. `is_first`: of its losses."""
         turn, window = self._entered
         is_ours = isinstance(error, AccumulationError)  # and so says what has happened
         has_met_ranks = window.closed_on is turn and window.model.replicas.ranks is not None
-        if self._was_empty and is_whole_batch and not (is_ours or has_met_ranks):
+        if self._was_empty and is_first and not (is_ours or has_met_ranks):
             window.rewind()  # it can go on without this batch
             self._weight, self._metric_names, self._own_graphs = None, _NO_NAMES, 0
             turn.has_backward = False
-        else:
+        else:  # the loop has its own error for this batch, and is owed one for any others
             window.lose(owes_error=not (is_ours or (self._was_empty and turn.closing)))
             if turn.closing:
                 window.closed_on = turn

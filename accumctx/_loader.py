@@ -13,8 +13,7 @@ from ._data import Failure, PlannedSource, Source, source_for
 from ._distributed.peers import Peers
 from ._distributed.ranks import Ranks
 from ._errors import integer
-from ._passes import Pass
-from ._rule import Rule, Steps, Tail
+from ._passes import Pass, Rule, Steps, Tail
 from ._run import Run
 from ._state import GradientState
 

@@ -14,8 +14,7 @@ from ._errors import AccumulationError
 from ._guards import blocks, gradients, steps
 from ._guards.advice import LONG_WINDOW, Advice
 from ._model import Model, Part
-from ._passes import Mark, Pass, Turn
-from ._rule import Rule
+from ._passes import Mark, Pass, Rule, Turn
 from ._scalers import Scalers
 from ._totals import Count
 from ._watches import Outsiders

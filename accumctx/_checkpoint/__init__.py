@@ -15,8 +15,7 @@ from torch import Tensor
 
 from .._data import PlannedSource, Position, Source
 from .._errors import warn
-from .._passes import Mark
-from .._rule import Rule
+from .._passes import Mark, Rule
 from .._run import Run
 from .._torch import world
 from . import format_1

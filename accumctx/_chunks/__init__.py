@@ -78,7 +78,7 @@ class ChunkedBlock:
                 call.add_chunks(size, finishing=True)
         except BaseException as error:
             if call.has_added and self._window.begun:  # part of a batch is of no use
-                note_failure(error, is_whole_batch=True)
+                note_failure(error, is_first=True)
             self._has_own_backward = call.has_added and self._window.begun  # else it may be retried
             raise
         finally:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from .._errors import AccumulationError
 from .._watches import Stamps, changes, stamp
-from .adapter import Adapter, Reduced
-from .ddp_deferral import Deferral
+from . import Adapter, Reduced
 from .ranks import Ranks
 
 
@@ -38,7 +38,7 @@ class DDPAdapter(Adapter):
                 "their gradients can be neither followed nor clipped. Leave DDP out, and let "
                 'accumctx average them: wrap(loader, group=mesh["dp"].get_group()).'
             )
-        self._deferral = Deferral(ddp, self.params)
+        self._deferral = _Deferral(ddp, self.params)
         self.has_static_graph = ddp.static_graph
         self.must_sync = ddp.static_graph  # it crashes if its first backward is under no_sync
         self.tolerates_unused = ddp.find_unused_parameters and not ddp.static_graph
@@ -115,3 +115,117 @@ class DDPAdapter(Adapter):
         except RuntimeError:
             return False
         return True
+
+
+class _Deferral:
+    """Whether one DDP module is to reduce in the current block, and whether it does so late.
+
+    DDP expects one forward for each backward, and as many on every rank. So chunks run under
+    `no_sync`, and then a forward that skips the module, and a backward of zeros, make DDP average
+    what is in `.grad`. That goes through its buckets and communication hooks, as reducing by hand
+    would not.
+    """
+
+    def __init__(self, ddp: Any, params: list[Tensor]) -> None:
+        self.missed_some = False  # the latest late reduction found parameters with no gradient
+        self._ddp = ddp
+        self._params = params or list(ddp._module_parameters)
+        self._is_due = False  # this block's backward is to be reduced
+        self._defers = self._has_asked_to_defer = False
+        self._has_traced = False  # static_graph has learnt that every parameter is used
+
+    def start_block(self, sync: bool, undo: ExitStack) -> None:
+        # A block is likely to defer if the last one did, and by then a forward may have armed DDP.
+        self._defers, self._has_asked_to_defer = self._has_asked_to_defer, False
+        self._is_due, self.missed_some = sync, False
+        if not sync or self._defers:
+            undo.enter_context(self._ddp.no_sync())
+        else:
+            self._watch_for_a_forward()
+
+    def hold_back(self, undo: ExitStack) -> None:
+        undo.callback(setattr, self, "_is_due", self._is_due)
+        self._is_due = False
+        undo.enter_context(self._ddp.no_sync())
+
+    def defer(self, undo: ExitStack, *, must_trace: bool) -> None:
+        """`must_trace`: static_graph has yet to learn from a first backward, so let it be ours."""
+        if self._has_asked_to_defer:
+            return
+        self._has_asked_to_defer = True
+        if must_trace:
+            self._trace()
+        elif self._may_be_armed() and not self._ddp.static_graph:
+            self._ddp.reducer._reset_state()
+        if not self._defers:
+            self._defers = True
+            undo.enter_context(self._ddp.no_sync())
+        # The first forward of a window broadcasts buffers, and must not be one that is tried again.
+        self._forward(lambda: None)
+
+    def reduction(self, undo: ExitStack) -> Tensor | None:
+        """If one is due, the loss whose backward reduces. Close `undo` after that backward."""
+        ddp = self._ddp
+        if not (self._defers and self._is_due):
+            return None
+        params = [param for param in self._params if param.requires_grad]
+        unused = [param for param in params if param.grad is None]
+        if ddp.static_graph:  # which promises that the same ones are always unused
+            undo.callback(_drop_grads, unused)
+            if not self._has_traced:
+                params = [param for param in params if param.grad is not None]
+        elif not ddp.find_unused_parameters:
+            if len(unused) == len(params):  # a module that took no part, such as a teacher
+                return None
+            # They are about to get zeros, which weight decay would take for a gradient.
+            self.missed_some = bool(unused)
+        if not params:
+            return None
+        undo.callback(setattr, ddp, "require_backward_grad_sync", False)
+        ddp.require_backward_grad_sync = True
+        loss: Tensor = self._forward(lambda: self._zero_from(params))
+        return loss
+
+    def _watch_for_a_forward(self) -> None:
+        # DDP does not say whether it is armed, and a hook would make a compiled model recompile.
+        # But every forward writes a bool to this flag, and an int means the same to DDP.
+        self._ddp.require_forward_param_sync = int(self._ddp.require_forward_param_sync)
+
+    def _may_be_armed(self) -> bool:
+        """Whether a forward earlier in this block has told DDP to reduce in the next backward.
+
+        Disarming it to be safe will not do: that has it rebuild its buckets, with a collective,
+        and a rank that skipped the last batch at weight 0 would wait there alone.
+        """
+        has_had_a_forward = isinstance(self._ddp.require_forward_param_sync, bool)
+        return self._is_due and not self._defers and has_had_a_forward
+
+    def _trace(self) -> None:
+        params = [param for param in self._params if param.requires_grad]
+        unused = [param for param in params if param.grad is None]
+        self._forward(lambda: self._zero_from(params)).backward()
+        _drop_grads(unused)
+        self._has_traced = True
+
+    def _forward(self, inner: Callable[[], Tensor | None]) -> Any:
+        """What DDP does in a forward, around `inner` in place of its module."""
+        with torch.enable_grad():
+            self._ddp._pre_forward(None)
+            return self._ddp._post_forward(inner())
+
+    def _zero_from(self, params: list[Tensor]) -> Tensor:
+        """A loss that gives each of them a gradient of zeros."""
+        tables = [m for m in self._ddp.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
+        sparse = {id(table.weight) for table in tables if table.sparse}
+        sums = []
+        for param in params:
+            if id(param) in sparse:  # DDP insists on a sparse gradient for it
+                first_row = torch.zeros(1, dtype=torch.int64, device=param.device)
+                param = nn.functional.embedding(first_row, param, sparse=True)
+            sums.append(param.sum().real.float().to(self._ddp.device))
+        return torch.stack(sums).sum() * 0
+
+
+def _drop_grads(params: list[Tensor]) -> None:
+    for param in params:
+        param.grad = None

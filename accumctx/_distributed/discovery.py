@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import AccumulationError
 from .._torch import instances_of, is_dtensor, world
-from .adapter import Adapter, GroupAdapter
+from . import Adapter, GroupAdapter
 from .ddp import DDPAdapter
 from .fsdp import FSDPAdapter, units_of
 from .peers import Peers

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from .._errors import AccumulationError
-from .adapter import Adapter, Reduced
+from . import Adapter, Reduced
 from .ranks import Ranks
 
 

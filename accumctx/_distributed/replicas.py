@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from .. import _torch
-from .adapter import Adapter
+from . import Adapter
 from .ranks import Occasion
 
 Filter = Callable[[Tensor], Tensor | None]

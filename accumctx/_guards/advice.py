@@ -146,8 +146,8 @@ class Advice:
         moves = self._rate_moves.get(key, [])
         moves = moves[-3:] if moves and moves[-1].place == turn.place - 1 else []
         moves = self._rate_moves[key] = [*moves, turn]
-        # One move is a plateau scheduler or a hand-set rate; a run of them is a stray scheduler.
-        if len(moves) >= 3 and sum(each.micro_step > 0 for each in moves) >= 2:
+        # A right schedule moves once a window, which shows on its last batch or on the next.
+        if len(moves) - sum(each.closing for each in moves) >= 2 and len(moves) >= 4:
             self._warn_once(
                 "learning rate",
                 "The learning rate changes on every micro-batch, so the schedule runs `steps` "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .._data import PlannedSource
-from .._distributed.adapter import Reduced
+from .._distributed import Reduced
 from .._errors import AccumulationError
 from .._model import Model
 from .._passes import Pass, Turn
