@@ -319,7 +319,7 @@ class MicroBatch:
             self._run.advice.check_new_model(turn, term)
 
     def _note_failure(self, error: BaseException, *, is_first: bool) -> None:
-        """Some parameters have this batch's gradient, and some have not. `is_first`: of its losses."""
+        """Some parameters have this batch's gradient, and some have not."""
         turn, window = self._entered
         is_ours = isinstance(error, AccumulationError)  # and so says what has happened
         has_met_ranks = window.closed_on is turn and window.model.replicas.ranks is not None

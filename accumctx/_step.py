@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -259,15 +259,15 @@ def listen_to_steps() -> None:
     register_optimizer_step_post_hook(_after_any_step)
 
 
-def _listeners() -> Iterator[Run]:
-    # A compiled step must stay one graph, so it counts as one that fires no hook.
-    for ref in () if torch.compiler.is_dynamo_compiling() else list(RUNS.values()):
-        if (run := ref()) is not None and run.hears_steps:
-            yield run
+def _listeners() -> list[Run]:
+    if torch.compiler.is_dynamo_compiling():
+        return []  # a compiled step must stay one graph, so it counts as one that fires no hook
+    return [run for ref in list(RUNS.values()) if (run := ref()) is not None and run.hears_steps]
 
 
 def _before_any_step(optimizer: Optimizer, args: Any, keywords: dict[str, Any]) -> None:
-    for run in _listeners():
+    listeners = _listeners()
+    for run in listeners:
         own = run.own_step
         if own is not None and own.prepared is None:
             continue
@@ -275,10 +275,14 @@ def _before_any_step(optimizer: Optimizer, args: Any, keywords: dict[str, Any]) 
         if own is not None:
             steps.check_inner_optimizer(own, params, windows)
             continue
-        if run.thread == threading.get_ident():  # another thread's backwards may overlap ours
-            steps.check_outsiders(run.outsiders, params, windows)
+        steps.check_outsiders(run.outsiders, params)
         running = run.training is not None and run.training.running
+        # Another loader starts its windows from zero, and another thread's backwards overlap ours.
+        is_by_hand = all(each.own_step is None for each in listeners)
+        may_be_reached = running and is_by_hand and run.thread == threading.get_ident()
         for window in windows:
+            if may_be_reached:
+                run.outsiders.watch(params.values(), but=window.model.held)
             if not window.model.holds_any(params):
                 continue
             if window.is_gathering():

@@ -68,6 +68,25 @@ def wanted(samples=SAMPLES, passes=2, loss_fn=sample_loss, **options):
     return big_batch(chunked(make_loader(samples, WINDOW), 1) * passes, loss_fn, **options)
 
 
+def case_an_fp16_optimizer_does_not_unscale_a_second_time():
+    accelerator = make_accelerator()
+    accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=2)  # as fp16 makes on a GPU
+    model, optimizer, train = prepared(accelerator)
+    for batch in train:
+        train_on(model, train, batch, optimizer, clip=0.5, scaler=accelerator.scaler)
+    assert_same(model, wanted(passes=1, clip=0.5))
+    assert accelerator.scaler.get_scale() == 2**17
+
+
+def case_its_own_accumulation_with_another_count_raises():
+    accelerator = make_accelerator(gradient_accumulation_steps=2 * STEPS)
+    model, optimizer, train = prepared(accelerator, samples=6 * WINDOW)
+    with pytest.raises(AccumulationError, match="gradient_accumulation_steps="):
+        for batch in train:
+            with accelerator.accumulate():
+                train_on(model, train, batch, optimizer)
+
+
 @over(*LOADERS)
 def case_prepared_model_optimizer_and_loader(loader):
     model, optimizer, train = prepared(make_accelerator(loader))

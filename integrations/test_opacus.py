@@ -5,7 +5,7 @@ import torch
 from opacus import PrivacyEngine
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 
-from accumctx import AccumulationWarning, accumulate, wrap
+from accumctx import AccumulationError, accumulate, wrap
 from tests.support.oracle import assert_same, errors, make_loader, make_model, sgd
 
 
@@ -57,8 +57,8 @@ def test_sums_give_the_big_batch_with_noise_and_accounting_once_a_window():
     assert found.engine.accountant.history == [(0.5, 1 / 3, 3)]
 
 
-def test_means_are_warned_of_with_the_way_that_is_exact():
-    with pytest.warns(AccumulationWarning, match='reduction="sum"'):
+def test_means_are_refused_with_the_way_that_is_exact():
+    with pytest.raises(AccumulationError, match='reduction="sum"'):
         Private(4, "mean").accumulated(2)
 
 

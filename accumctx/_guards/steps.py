@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from .._errors import AccumulationError
 from .._passes import Turn
 from .._torch import has_values, local, params_by_id, values_of
-from .._watches import Outsiders, changes, reached
+from .._watches import Outsiders, changes
 from .._window import Window
 from .gradients import fail
 
@@ -74,10 +74,8 @@ def check_no_other_loader_owns(param: Tensor, others: list[tuple[Window, Turn | 
         raise AccumulationError(_NOT_THIS_LOADERS)
 
 
-def check_outsiders(outsiders: Outsiders, params: dict[int, Tensor], windows: list[Window]) -> None:
+def check_outsiders(outsiders: Outsiders, params: dict[int, Tensor]) -> None:
     """The loop is about to step `params`. Has a model that does not hold them reached one?"""
-    for window in windows:
-        outsiders.watch(params.values(), but=window.model.held)
     for param in params.values() if outsiders.notes.given else ():
         grad = param.grad
         if grad is not None and outsiders.notes.given.pop(id(grad), None) is grad:
@@ -120,15 +118,17 @@ def check_step_in_mid_window(
     stamps = window.stamps
     if not window.has_gradient() or is_dummy_step(optimizer):
         return
+    is_intact = stamps is not None and not changes(stamps)
     if stamps is None:  # from a hook, inside our backward
         at_risk = [param for param in params.values() if param.grad is not None]
-    elif running or not changes(stamps):
+    elif running or is_intact:
         # A probe inside the model may be trained on each batch by a backward of its own.
-        made = window.made_gradients() & params.keys()
-        at_risk = [param for param in reached(stamps) if id(param) in made]
+        made = window.made_gradients()
+        at_risk = [param for key, param in params.items() if key in made]
     else:
         return  # the loop has been left, and a plain one has gone on with the model
-    if not (at_risk or (is_known and running)):  # under FSDP or `sum_dtype`, `.grad` may be empty
+    # Under FSDP and `sum_dtype` the window may lie outside `.grad`.
+    if not (at_risk or (is_known and running and is_intact)):
         return
     if is_known or type(optimizer).step.__module__.startswith("torch.optim."):
         raise AccumulationError(_IN_MID_WINDOW)
