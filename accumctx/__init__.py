@@ -7,7 +7,7 @@ from ._loader import AccumulationLoader, wrap
 from ._sampler import WindowSampler
 from ._state import GradientState
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "AccumulationError",

@@ -152,14 +152,16 @@ def test_the_recipe_for_metrics_logs_the_big_batchs_means(names):
 
 
 EVALUATE_ON_RANKS = """
+import torch.distributed.nn
 dist.init_process_group("gloo")
 inputs, labels = documents.tensors
 whole = F.cross_entropy(language_model(inputs)[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 for function in (evaluate, evaluate_sharded):
     for batch_size in (1, 5, 16):  # 16 samples on three ranks leave them uneven
         assert abs(function(language_model, documents, batch_size) - whole) < 1e-10
-dist.barrier()  # torch 2.6 can hang if a group ends while gloo is freeing a collective's tensor
+gloo = dist.group.WORLD._get_backend(torch.device("cpu"))  # torch 2.6 needs this to go last
 dist.destroy_process_group()
+del gloo
 """
 
 
