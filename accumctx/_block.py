@@ -127,7 +127,7 @@ class MicroBatch:
             _step.listen_to_steps()
         model = window.model
         if run.visitors or run.training is None or not run.training.running:
-            if (skipped := run.find_pass(model)) is not None:
+            if (skipped := run.find_pass(model, options)) is not None:
                 _step.leave_closing_batch(run, skipped)
         self._place = _, turn, window = run.place_block(model, options)
 
@@ -160,6 +160,8 @@ class MicroBatch:
         if run.training is not pass_ or pass_.turn is not turn:
             return
 
+        if self._own_graphs > 1 and kind is None and self._chunks is None:
+            window.model.history.adds_up_losses = True
         if window.closed_on is turn:
             run.count_window(turn)
         elif self._weight is None and kind is not None:  # it added nothing, so it may be retried
@@ -171,8 +173,8 @@ class MicroBatch:
         if run.scalers.unsettled:
             run.scalers.settle(run.windows.values(), turn, run.optimizers)
         # Here, as a loop may call micro.step only `if micro.sync_gradients:`.
-        if kind is None and (call := window.model.history.step_call) is not None:
-            optimizer = call[1].optimizers[0]
+        if kind is None and (update := window.model.history.asked_for) is not None:
+            optimizer = update.optimizers[0]
             if optimizer.param_groups[0].get("lr") is not run.advice.rates.get(id(optimizer)):
                 run.advice.check_rate(optimizer, turn)
 
@@ -306,8 +308,8 @@ class MicroBatch:
             blocks.check_further_backward(window, term, self._weight, self._run.outsiders)
         elif window.closed_on is turn:
             raise AccumulationError(blocks.STEPPED_FIRST)
-        if not window.model.history.has_closed and self._chunks is None:
-            self._own_graphs += term.weight_is_given and not term.retain_graph
+        self._own_graphs += term.weight_is_given and not term.retain_graph
+        if self._own_graphs > 1 and not (self._chunks or window.model.history.adds_up_losses):
             blocks.check_not_slices(window, turn, term.weight, self._own_graphs)
         if window.begun:
             if term.reduction != window.reduction or term.weight_is_given != window.weights_given:
@@ -431,17 +433,18 @@ class MicroBatch:
         run, (_, turn, window) = self._run, self._current()
         history = window.model.history
         arguments = optimizer, scheduler, max_grad_norm, skip_nonfinite
-        if history.step_call is None or history.step_call[0] != arguments:
+        if history.step_arguments != arguments:
             # Lists are copied, as the loop may add an optimizer to its own.
             kept = tuple(list(each) if isinstance(each, list) else each for each in arguments)
-            history.step_call, history.has_stepped = (kept, _gate.as_update(run, *arguments)), True
+            history.asked_for = _gate.as_update(run, *arguments)
+            history.step_arguments, history.has_stepped = kept, True
         if not turn.closing:
             return False
         if window.closed_on is None:
             _step.close_without_backward(run, window, turn)
             if window.closed_on is None:
                 return False
-        moved = _step.step(run, turn, history.step_call[1])
+        moved = _step.step(run, turn, history.asked_for)
         if moved is None:
             raise AccumulationError(
                 "The optimizer holds none of the model's parameters, so nothing would train. Build "

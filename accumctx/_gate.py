@@ -81,9 +81,12 @@ class GatedOptimizer(_Gate, Optimizer):
         turn = None if run.training is None else run.training.turn
         windows = self._windows()
         for window in windows:
-            window.model.history.has_stepped = True
-        if turn is not None:
-            run.advice.check_rate(inner, turn)
+            history = window.model.history
+            history.asked_for, history.step_arguments, history.has_stepped = (
+                self._update,
+                None,
+                True,
+            )
         is_dummy = is_dummy_step(inner)
         if turn is not None and turn.closing and turn.blocks:
             for window in () if is_dummy else windows:

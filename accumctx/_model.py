@@ -27,12 +27,15 @@ class History:
     has_closed: bool = False  # a window
     is_new: bool = True  # it has yet to finish a window that was split
     has_stepped: bool = False  # or has asked us to, in mid-window
-    step_call: tuple[Any, Any] | None = None  # the latest arguments of `micro.step`, and checked
+    steps_are_reported: bool = False  # they are ours, or fire torch's hooks
+    asked_for: Any = None  # the update of its latest `micro.step` or gate, on any batch
+    step_arguments: Any = None  # that `micro.step` was given for it, which need no second check
     updates: tuple[Any, ...] = ()  # that alone ended its last window
     has_premade_gradients: bool = False
     divisor_on_ranks: float = 0.0  # for its next window; 0 until the ranks have agreed on one
     # For the guards.
     edits_gradients: bool = True  # between the closing backward and our step, or may do
+    adds_up_losses: bool = False  # a block has had several with a weight each, and not slices
     has_missed_a_step: bool = False  # since its last one
     gaps: int = 0  # steps in a row that each followed a missed one
     loops_scaler: GradScaler | None = None  # one that `accumulate` was not given
@@ -72,6 +75,11 @@ class Model:
             self.modules = modules
             self.norms = [module for module in modules if may_keep_statistics(module)]
         self.params = list(self.held.values())
+
+    def has_other_parameters(self) -> bool:
+        """Whether they are no longer those of `refresh`."""
+        now = self.replicas.without_stand_ins(survey(self.roots)[1] | self._loose)
+        return now.keys() != self.held.keys()
 
     def holders(self) -> list[Tensor]:
         """Every tensor whose `.grad` may hold part of a window."""

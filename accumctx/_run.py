@@ -70,7 +70,7 @@ class Run:
         if pass_ is not None:
             # While that pass is running, a new one is most likely an evaluation.
             may_keep = can_finish_window and not pass_.running
-            keeps = pass_.carries() or (may_keep and bool(self._left_windows()))
+            keeps = pass_.carries() or (may_keep and self._can_go_on() and bool(self.gathering()))
             start = pass_.next_start(keeps_window=keeps)
         return self._for_this_loader(start)
 
@@ -80,15 +80,10 @@ class Run:
         # Positions in the old loader's data mean nothing in the new one's.
         return start._replace(position=None, carried=tuple((None, n) for _, n in start.carried))
 
-    def _left_windows(self) -> list[Window]:
-        """The open windows that still belong to the weights, and that the loop has not wiped."""
-        if self.training is None or self.training.is_finished():
-            return []
-        return [
-            window
-            for window in self.gathering()
-            if not (window.lost or window.was_wiped() or window.weights_were_written())
-        ]
+    def _can_go_on(self) -> bool:
+        """Whether the loop has left its pass, and then left the open windows alone."""
+        was_left = self.training is not None and not self.training.is_finished()
+        return was_left and all(window.can_be_finished() for window in self.gathering())
 
     def note_visit(self, visitor: Pass) -> None:
         """A pass that has had no block is about to yield a batch."""
@@ -103,7 +98,7 @@ class Run:
             if pass_.turn is None:
                 # A save on an epoch's last batch resumes as a pass with no batches, so that what
                 # follows the loop still runs. No block can show that this is the training pass.
-                self._train_on(pass_, None)
+                self._train_on(pass_, is_same_training=False)
             else:
                 self.advice.check_idle_rest()
 
@@ -115,8 +110,8 @@ class Run:
             if pass_ is self.training:
                 turn, windows = pass_.turn, self.windows.values()
                 self.hears_steps = any(w.has_gradient() and not w.stepped_by for w in windows)
-                for window in self.gathering():
-                    window.watch_all_weights()
+                for window in () if pass_.carries() else self.gathering():
+                    window.note_pass_left()
                 # `zip(range(len(train)), train)` trains on every batch, but never asks for more.
                 if turn and turn.last is not None and not pass_.is_finished():
                     if pass_.is_last(self.global_step) and self._is_done_with(turn):
@@ -161,7 +156,7 @@ class Run:
         visitor.generation = -1
         return training
 
-    def _train_on(self, pass_: Pass, model: Model | None) -> bool:
+    def _train_on(self, pass_: Pass, is_same_training: bool) -> bool:
         """Make a visitor the training pass. Returns whether it has a left window to finish."""
         if pass_.generation != self.generation:
             raise AccumulationError(blocks.OVERTAKEN)
@@ -169,27 +164,30 @@ class Run:
         thread, _ = self.visitors.pop(pass_, (self.thread, None))
         blocks.check_not_read_ahead(pass_, in_another_thread=thread != self.thread)
 
-        previous, left = self.training, []
-        can_finish = _can_finish_window(pass_.feed.source, pass_.count)
+        previous, keeps, is_losing = self.training, False, False
         if previous is not None:
             self.leave_closing_batch(previous.turn)
-            if model is not None and model.history.generation == self.generation:
-                left = self.gathering() if previous.carries() else self._left_windows()
-            keeps = previous.carries() or (can_finish and bool(left))
-            pass_.start_from(self._for_this_loader(previous.next_start(keeps_window=keeps)))
-        is_losing = any(window.weight for window in left)
+            keeps = is_same_training and (previous.carries() or self._can_go_on())
+            weight = sum(window.weight for window in self.gathering())
+            if self.peers.ranks is not None and not previous.is_finished():
+                keeps, weight = self.peers.agree_on_left_window(keeps, weight)
+            if not _can_finish_window(pass_.feed.source, pass_.count):
+                keeps, is_losing = False, keeps and weight > 0
+            keeps = keeps and (weight > 0 or bool(self.gathering()))
+            start = previous.next_start(keeps_window=keeps or previous.carries())
+            pass_.start_from(self._for_this_loader(start))
         for window in list(self.windows.values()):
             window.emptied = ()  # between passes a loop may do as it likes with gradients
-            if window.is_gathering() and not (can_finish and window in left):
+            if window.is_gathering() and not keeps:
                 self.discard(window)
 
         self.generation += 1
         pass_.generation, self.training, self.loader_replaced = self.generation, pass_, False
         pass_.begin_training()
         self.hears_steps = True
-        if not can_finish and is_losing:
+        if is_losing:
             raise AccumulationError(blocks.LEFT_IN_MID_WINDOW)
-        return can_finish and bool(left)
+        return keeps
 
     # Blocks
 
@@ -215,7 +213,7 @@ class Run:
             return True
         return history.global_step + 1 < self.global_step
 
-    def find_pass(self, model: Model) -> Turn | None:
+    def find_pass(self, model: Model, options: Options) -> Turn | None:
         """Make a block's pass the training one.
 
         Returns the batch that should have closed a left window, if the loop has skipped it.
@@ -223,7 +221,8 @@ class Run:
         pass_ = self._choose_pass(model)
         if pass_ is self.training:
             return None
-        has_window = self._train_on(pass_, model)
+        is_same = model.history.generation == self.generation
+        has_window = self._train_on(pass_, is_same and options == self.windows[model.key].options)
         blocks.check_sampler_is_local(pass_, model)
         self.advice.check_sampler_padding(pass_.feed.source.loader)
         if not has_window or pass_.first_end is None:

@@ -61,6 +61,8 @@ def step(run: Run, turn: Turn, update: Update) -> bool | None:
             _move_weights(run, turn, windows, optimizers, run.own_step)
             for scheduler in update.schedulers:
                 step_scheduler(run, scheduler)
+            for window in windows:
+                window.rate = _rate(update)
         else:
             for optimizer in optimizers:
                 _note_stepped(run, windows, optimizer, moved=False)
@@ -138,7 +140,7 @@ def _move_weights(
             moved = True
     finally:
         # Ctrl-C, or running out of memory, may have come before any weight had moved.
-        if moved or any(window.weights_were_written() for window in windows):
+        if moved or any(window.weights_written() for window in windows):
             for optimizer in optimizers:
                 _note_stepped(run, windows, optimizer, moved=True)
             for window in windows:
@@ -156,6 +158,7 @@ def _note_stepped(run: Run, windows: list[Window], optimizer: Optimizer, *, move
             run.peers.updates += not window.stepped_by
             run.peers.optimizer = weakref.ref(optimizer)
         window.stepped_by |= {id(optimizer)}
+        window.model.history.steps_are_reported = True
     for place, followed in enumerate(run.gated_optimizers if moved else ()):
         run.scheduler_due[place] |= followed() is optimizer
 
@@ -210,7 +213,8 @@ def leave_closing_batch(run: Run, turn: Turn) -> None:
     turn.is_left, turn.contents = True, None
     if not turn.number or len(run.windows) > 1:
         skipped = [window for window in run.gathering() if window.has_gradient()]
-        if skipped and all(window.model.history.updates for window in skipped):
+        histories = [window.model.history for window in skipped]
+        if skipped and all(history.asked_for in history.updates for history in histories):
             if run.peers.ranks is None and turn.counts is None:
                 _step_as_last_time(run, turn, skipped)
         was_skipped = not any(window.closed_on is turn for window in run.windows.values())
@@ -218,8 +222,15 @@ def leave_closing_batch(run: Run, turn: Turn) -> None:
             refuse_skipped(run, turn)
     run.leave_closing_batch(turn)
     for window in run.windows.values():
+        if window.updated and window.closed_on is turn and not run.gated_optimizers:
+            # A scheduler that the loop steps itself would not follow a step that we made alone.
+            window.had_help |= window.rate is not _rate(window.updates[-1])
         if window.owes_error:
             gradients.check_not_lost(window)
+
+
+def _rate(update: Update) -> object:
+    return update.optimizers[0].param_groups[0].get("lr")
 
 
 def _step_as_last_time(run: Run, turn: Turn, skipped: list[Window]) -> None:
@@ -305,5 +316,5 @@ def _after_any_step(optimizer: Optimizer, args: Any, keywords: dict[str, Any]) -
             if is_ready and id(optimizer) not in window.stepped_by:
                 if window.model.holds_any(params):
                     window.release()
-                    window.was_stepped_by_hand = True
+                    window.had_help = True
                     _note_stepped(run, [window], optimizer, moved=True)

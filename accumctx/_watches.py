@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ._torch import values_of
+from ._torch import values_of, version
 
 # Each of some parameters, with its gradient and the number of writes to that. Every batch makes
 # one and checks one, so it is a plain list.
@@ -84,6 +84,30 @@ def _size(grad: Any) -> Tensor:
     values = grad if type(grad) is Tensor and not grad.is_sparse else values_of(grad)
     size: Tensor = torch.linalg.vector_norm(values, torch.inf if values.numel() else 1)
     return size
+
+
+class Untouched:
+    """Whether some weights and their gradients stay as they are now, between two passes."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self._stamps = stamp(params)
+        self._weights = [(param, version(param), param.requires_grad) for param in params]
+        # Writes through `.data` are not counted, nor some foreach ones, so a few values must tell.
+        made = reached(self._stamps)
+        self._ends = made[:1] + made[-1:]
+        self._sizes = self._measure()
+
+    def _measure(self) -> list[Tensor]:
+        return [_size(tensor) for param in self._ends for tensor in (param.detach(), param.grad)]
+
+    def holds(self) -> bool:
+        if changes(self._stamps):
+            return False
+        if any(
+            (version(p), p.requires_grad) != (count, trains) for p, count, trains in self._weights
+        ):
+            return False
+        return set(ratios(list(zip(self._sizes, self._measure(), strict=True)))) <= {1}
 
 
 class LateBackward:

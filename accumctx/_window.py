@@ -22,7 +22,7 @@ from ._errors import AccumulationError
 from ._metrics import Metric, Metrics
 from ._model import Model
 from ._passes import Turn
-from ._watches import LateBackward, Sizes, Stamps, changes, reached, stamp
+from ._watches import LateBackward, Sizes, Stamps, Untouched, changes, reached, stamp
 
 # Under a scaler the guess is this much too large, so that a light batch early in a heavy window
 # does not overflow fp16. It takes 5 bits from the other end of the range.
@@ -86,7 +86,8 @@ class Window:
     updated: bool = False
     grad_norm: Tensor | None = None
     was_edited: bool = False  # by the loop, between the closing backward and the step
-    was_stepped_by_hand: bool = False
+    had_help: bool = False  # the loop has made a step, or moved a schedule, by itself
+    rate: object = None  # the learning rate that our step left
     skip_is_meant: bool = False  # the loop has cleared its gradient in place of a step
 
     # The guards write these.
@@ -106,8 +107,8 @@ class Window:
     _places_weighed: dict[int, bool] = field(default_factory=dict)  # under totals: all of each?
     _fp32_sums: dict[Tensor, Tensor] = field(default_factory=dict)
     _scale_read: tuple[object, float] = None, 1.0  # the scale tensor's write count, and its value
-    _weights: Sequence[Tensor] = ()  # some parameters, and the sum of their write counts
-    _weight_writes: int = 0
+    _weights: Sequence[tuple[Tensor, int]] = ()  # some parameters, and their write counts
+    _untouched: Untouched | None = None  # from when its pass was left
 
     def __post_init__(self) -> None:
         scaler = self.options.scaler
@@ -136,7 +137,9 @@ class Window:
             # Seeding is cheaper than multiplying the loss, which adds to the graph.
             seed = model.seeds.like(loss, self.scale * share / self._divisor)
         unreached = model.unreached() if model.history.has_premade_gradients else None
-        self.stamps = None  # or autograd could not add to a sparse gradient in place
+        self.stamps = self._untouched = (
+            None  # or autograd could not add to a sparse gradient in place
+        )
         if replicas.adapters:
             replicas.backward(loss, seed, term.retain_graph, term.inputs, model.params, closing)
         elif seed is not None:
@@ -187,14 +190,8 @@ class Window:
             self.ends = made[:1] + made[1:][-1:]
             # Under FSDP and `sum_dtype` the parameters themselves may have no gradient as yet.
             is_plain = made and not model.replicas.adapters
-            self._weights = self.ends if is_plain else [p for p in model.params if p.requires_grad]
-            self._weight_writes = sum(map(_torch.write_count_of, self._weights))
-
-    def watch_all_weights(self) -> None:
-        """Its pass has been left. Until now a few have stood for all, which is cheaper."""
-        if self.stamps is not None and not self.weights_were_written():
-            self._weights = [*self._weights, *reached(self.stamps)]
-            self._weight_writes = sum(map(_torch.write_count_of, self._weights))
+            weights = self.ends if is_plain else [p for p in model.params if p.requires_grad]
+            self._weights = list(zip(weights, map(_torch.write_count_of, weights), strict=True))
 
     # The divisor
 
@@ -334,22 +331,44 @@ class Window:
         """The ids of the parameters whose `.grad` is a tensor that our latest backward left."""
         return {id(p) for p, grad, _ in self.stamps or () if grad is not None and p.grad is grad}
 
-    def weights_were_written(self) -> bool:
-        """Since it began or closed. Writes through `.data` and fused steps are not counted."""
-        return sum(map(_torch.write_count_of, self._weights)) != self._weight_writes
+    def weights_written(self) -> int:
+        """How many of a few have been written since it began or closed. Fused steps do not show."""
+        return sum(weight._version != count for weight, count in self._weights)
 
     def was_stepped(self) -> bool:
         """Whether the closed window is in the weights, or an optimizer has turned it down."""
-        return bool(self.stepped_by) or (not self.lost and self.weights_were_written())
+        if self.stepped_by or self.lost or self.model.history.steps_are_reported:
+            return bool(self.stepped_by)
+        return bool(self.weights_written())  # by a step that fires no hook
 
-    def was_wiped(self) -> bool:
-        """Whether the loop has thrown the open window's gradients away, as with `zero_grad`."""
-        if self.stamps is None or not (made := reached(self.stamps)):
+    # Between two passes
+
+    def note_pass_left(self) -> None:
+        """Start to watch whether the loop throws this open window away, or changes its model."""
+        # A loop may clamp a weight on every batch, but one that reloads them writes them all.
+        if self.stamps is None or changes(self.stamps) or self._were_all_written():
+            return
+        is_sharded = self.model.replicas.is_sharded()
+        for param in self.model.params:  # `zero_grad` reaches no other sums, but these show it
+            if param.grad is None and (
+                param in self._fp32_sums or (is_sharded and param.requires_grad)
+            ):
+                param.grad = torch.zeros_like(param)
+        self.take_stamps()
+        self._untouched = Untouched(self.model.params)
+
+    def can_be_finished(self) -> bool:
+        """Whether another pass may go on with this open window."""
+        if self.lost or self.stamps is None or changes(self.stamps):
             return False
-        changed = {id(param) for param, _ in changes(self.stamps)}
-        if all(id(param) in changed for param in made):
-            return True
-        return self._own_weight > 0 and not any(map(_torch.has_values, self.model.grads()))
+        if self.model.has_other_parameters():
+            return False
+        if self._untouched is None:  # its pass's iterator is being kept, or it was thrown away
+            return not self._were_all_written()
+        return self._untouched.holds()
+
+    def _were_all_written(self) -> bool:
+        return self.weights_written() == len(self._weights) > 0
 
     # Endings
 
@@ -361,7 +380,7 @@ class Window:
         if not self.has_gradient():
             return True
         history.edits_gradients = self.was_edited
-        history.updates = () if self.was_edited or self.was_stepped_by_hand else self.updates
+        history.updates = () if self.was_edited or self.had_help else self.updates
         was_stepped = self.was_stepped()
         history.has_stepped |= was_stepped
         if was_stepped and not history.has_missed_a_step:
@@ -371,7 +390,7 @@ class Window:
 
     def release(self) -> None:
         """Let go of the gradients, so that `zero_grad` frees them."""
-        self.stamps = self.late_backward = None
+        self.stamps = self.late_backward = self._untouched = None
 
     def lose(self, why: Lost = Lost.BACKWARD, *, owes_error: bool = False) -> None:
         """Its gradients cannot be trusted. The rest of its batches add nothing."""

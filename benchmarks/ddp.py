@@ -1,6 +1,7 @@
 """Two ranks of DDP over a hand-written `no_sync` loop that makes the same updates."""
 
 import functools
+import gc
 import itertools
 import statistics
 import time
@@ -8,6 +9,7 @@ from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if left to DDP, this import keeps the process group alive for good
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -97,6 +99,8 @@ def on_each_rank():
         for clock, seconds in base.items():
             each = f"{statistics.median(seconds) / (WINDOWS * STEPS) * 1e6:,.0f} µs"
             rows.append([problem.name, clock, each, *(ratio(o[clock], seconds) for o in others)])
+    del problem, contests, contenders  # torch may hang if a DDP module outlives its group
+    gc.collect()
     dist.destroy_process_group()
     return ["model", "time", *loops], rows
 

@@ -28,6 +28,23 @@ def measure_import():
     return time.perf_counter() - start
 
 
+def measure_long_run():
+    """The peak after 1,000 windows, and after 100,000."""
+    from accumctx import accumulate, wrap
+
+    model, peaks = torch.nn.Linear(8, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    train = wrap([torch.randn(1 + n % 4, 8) for n in range(200)], 2)
+    while train.state.global_step < 100_000:
+        for batch in train:
+            with accumulate(model, train) as micro:
+                micro.backward(model(batch).square().mean())
+                micro.step(optimizer, max_grad_norm=1.0)
+        if train.state.global_step in (1000, 100_000):
+            peaks.append(peak_mb())
+    return peaks
+
+
 def measure_memory(steps):
     from accumctx import accumulate, wrap
 
@@ -82,6 +99,8 @@ def main(peers):
     table(["`import accumctx` after torch"], [[spread]])
     peaks = [[f"{n:,}", f"{processes.run(measure_memory, n):.0f} MB"] for n in (2, 64, 10_000)]
     table(["steps", "peak memory of the process"], peaks)
+    peaks = [f"{peak:.1f} MB" for peak in processes.run(measure_long_run)]
+    table(["peak memory after 1,000 windows", "after 100,000"], [peaks])
     columns = ["samples, with `lengths`", "first batch", "whole epoch", "added memory"]
     table(columns, rows_at_scale(measure_sampler))
     columns = ["samples, with `window_tokens`", "first batch", "`total_steps(1)`", "added memory"]

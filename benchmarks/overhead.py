@@ -66,7 +66,7 @@ class LargerBatches(Transformer):
 
 
 class ManyTensors(Problem):
-    name, rounds = "1,000 parameter tensors", 15
+    name, rounds = "1,000 parameter tensors", 60
 
     def __init__(self):
         self.batches = [(torch.randn(4, 8), torch.randn(4, 8)) for _ in range(STEPS)]
@@ -76,7 +76,7 @@ class ManyTensors(Problem):
 
 
 class ManyTensorsWeighted(ManyTensors):
-    name, rounds = "1,000 parameter tensors, token weights, clipping", 15
+    name, rounds = "1,000 parameter tensors, token weights, clipping", 30
     tokens, clip = True, 1.0
 
     def __init__(self):

@@ -48,6 +48,7 @@ class Adapter:
     must_sync = False  # the next backward syncs, wherever in the window it falls
     reduces_one_backward = False  # only the first backward after a forward is reduced
     tolerates_unused = False  # a parameter may get no gradient on some ranks
+    awaits_lazy_layers = False  # whose first values the ranks have yet to share
     replaces_grads = False  # a forward may swap `.grad` for an equal tensor
 
     def share_buffers(self, *, is_retry: bool) -> None:
@@ -100,13 +101,15 @@ class GroupAdapter(Adapter):
 
     def copy_from_first_rank(self, buffers: list[Tensor]) -> None:
         """Start all replicas from the same values, as DDP does."""
-        tensors = [local(t.detach()) for t in (*self.params, *buffers) if not is_lazy(t)]
+        self.awaits_lazy_layers = any(map(is_lazy, self.params))
+        # Through `.data`, as a GAN's first graph holds the generator before its block begins.
+        tensors = [local(t.data) for t in (*self.params, *buffers) if not is_lazy(t)]
         group, first = self.ranks.groups[0], self.ranks.members[0]
-        for bucket, flat in _flattened([t for t in tensors if t.layout is torch.strided]):
-            own, flat = flat, flat.clone()
-            dist.broadcast(flat.view(torch.uint8), first, group)
-            if not torch.equal(own, flat):  # equal ones may be read-only, or saved in a graph
-                _unflatten(flat, bucket)
+        for bucket, own in _flattened([t for t in tensors if t.layout is torch.strided]):
+            firsts = own.clone()
+            dist.broadcast(firsts.view(torch.uint8), first, group)
+            if not torch.equal(own, firsts):  # equal ones may be in a read-only file
+                _unflatten(firsts, bucket)
 
     @override
     def after_backward(self, closing: bool) -> None:

@@ -37,7 +37,7 @@ def find_replicas(
             group.prefer(params[0].device)
     if not adapters and group is not None and group.size > 1:
         adapters = [own := GroupAdapter(params, group)]
-        if changed:
+        if changed or any(old.awaits_lazy_layers for old in known.adapters):
             own.copy_from_first_rank([b for m in modules for b in m.buffers(recurse=False)])
     named = [group, *(adapter.ranks for adapter in adapters)]
     spans = {tuple(ranks.members) for ranks in named if ranks is not None}

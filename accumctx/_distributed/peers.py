@@ -152,6 +152,12 @@ class Peers:
             self._longest_by_length = {mine.length: longest}
         return PassExtent(longest, int(max(start.place for start in starts)))
 
+    def agree_on_left_window(self, keeps: bool, weight: float) -> tuple[bool, float]:
+        """After a `break`. It is kept if all ranks would keep it. Returns that, and its weight."""
+        assert self.ranks is not None
+        rows = self.ranks.gather_numbers(Occasion.FOLLOWING_A_BREAK, [keeps, weight])
+        return all(row[0] for row in rows), sum(row[1] for row in rows)
+
     def close_window(self, own: Totals, steps: int, place: int, model: int) -> Totals:
         """The window's totals over all ranks. The numbers say which window, for them to compare."""
         ranks, metrics = self.ranks, own.metrics or {}

@@ -37,6 +37,7 @@ class Occasion(enum.IntEnum):
     GATHERING_ROWS = 7
     WEIGHING_GATHERED_ROWS = 8
     ADDING_UP_TOTALS = 9
+    FOLLOWING_A_BREAK = 10
 
 
 def device_types(group: Any) -> list[str]:

@@ -152,8 +152,8 @@ def check_further_backward(
 
 
 def check_not_slices(window: Window, turn: Turn, weight: float, losses: int) -> None:
-    """A new model's block has had `losses` backwards, each with this weight and its own graph."""
-    if losses > 1 and losses * weight == turn.samples:
+    """The block has had `losses` backwards, each with this weight and its own graph."""
+    if losses * weight == turn.samples:
         fail(
             window,
             f"The weights of this block's {losses} losses add up to the batch's samples, as for "

@@ -205,16 +205,16 @@ def check_before_step(
     if stamps is None or not window.has_gradient():
         return
     is_edited = bool(changes(stamps))
-    window.was_edited |= is_edited
     if is_edited:
         _check_nothing_was_added(window, params)
 
     # A first window is read even on a device, where zeroing may count as no write.
-    is_on_host = is_edited and all(param.is_cpu for param in window.ends)
+    is_on_host = bool(window.ends) and window.ends[0].is_cpu and window.ends[-1].is_cpu
     is_read = is_on_host or (is_edited and window.scaler is not None) or not history.has_closed
     shrunk_to = ratios(sizes.pairs()) if sizes is not None and is_read else []
+    window.was_edited |= is_edited or not set(shrunk_to) <= {1}  # as through `.data`
     # A gradient may rightly be all zeros, but then only a loop that always edits it would.
-    may_be_zeroed = is_on_host if sizes is None else 0 in shrunk_to
+    may_be_zeroed = is_on_host and is_edited if sizes is None else 0 in shrunk_to
     is_zeroed = may_be_zeroed and not any(map(has_values, window.model.grads()))
     if is_zeroed or (is_edited and window.ends and not window.model.grads()):
         fail(
@@ -297,7 +297,7 @@ def _scale_left(
 def note_batch_left(window: Window) -> None:
     """The loop has moved on from the window's closing batch."""
     window.emptied = [param for param in window.ends if param.grad is None]
-    window.skip_is_meant |= bool(window.emptied) and len(window.emptied) == len(window.ends)
+    window.skip_is_meant |= bool(window.emptied)
     window.release()
 
 

@@ -42,7 +42,8 @@ _OUTSIDE = (
 _NOT_THIS_LOADERS = (
     "The optimizer's gradients were not made by a block on its loader's current batch, so it would "
     "step at the wrong times. Use a gated optimizer only with the loader that gated it, and step "
-    "an optimizer only from its own model's block."
+    "an optimizer only from its own model's block. If the loss trains these parameters beside "
+    "`model`, write accumulate([model, parameter], loader)."
 )
 _OWN_COUNT = (
     "Remove your own count of batches, give wrap() the steps=, and call micro.step(optimizer) on "
@@ -149,7 +150,7 @@ def check_suspect(window: Window) -> None:
 
 def check_has_stepped(optimizer: Optimizer, windows: list[Window], heard_from: set[int]) -> None:
     """We have called `step()`, and torch has reported none, though it has done so before."""
-    if id(optimizer) not in heard_from or any(w.weights_were_written() for w in windows):
+    if id(optimizer) not in heard_from or any(w.weights_written() for w in windows):
         return
     grads = [param.grad for param in params_by_id([optimizer]).values() if param.grad is not None]
     if all(values_of(grad).isfinite().all() for grad in grads):  # else its own scaler has skipped
@@ -187,8 +188,8 @@ def judge_missed_step(window: Window) -> str | None:
         return None
     if window.scaler is not None and window.scale_now() < window.scale:
         return None
-    if not any(map(has_values, window.model.grads())):
-        return None
+    if any(param.grad is None or not has_values(param.grad) for param in window.ends):
+        return None  # it has been zeroed since
     if history.has_stepped and turn.last and turn.micro_step + 1 < turn.steps:
         return (
             "The last pass's short last window closed without a step, so its batches were thrown "

@@ -34,7 +34,7 @@ def graphs_kept(fn, x):
 
 
 def assert_trains_as(oracle, make, loss_fn, caps=None, **options):
-    """Five windows of 11 rows, so with and without the costlier guards. The chunks are uneven."""
+    """Five windows of 11 rows. The chunks are uneven."""
     batches, twin = make_batches(5, 11), make()
     optimizer = sgd(twin)
     torch.manual_seed(1)

@@ -61,7 +61,7 @@ def two_towers(micro, model, x):
 
 
 def peak_of(body, rows, model):
-    """Over three windows: with the costlier guards and without, and with the last graph kept."""
+    """Over three windows: the later ones keep the last graph."""
     loader, optimizer = wrap([torch.randn(rows, 1024, 1)] * 3), sgd(model)
     with Peak() as peak:
         for x in loader:

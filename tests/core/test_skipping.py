@@ -29,6 +29,7 @@ from tests.support.oracle import (
     token_loss,
     train_on,
 )
+from tests.support.tables import by_name
 
 # Skipped batches
 
@@ -78,7 +79,10 @@ def test_the_loader_makes_the_step_of_a_skipped_closing_batch(inside, gated, sca
 
 
 @pytest.mark.parametrize("inside", [False, True])
-@pytest.mark.parametrize("why", ["first window", "clips by hand", "steps by hand", "unscales"])
+@pytest.mark.parametrize(
+    "why",
+    ["first window", "clips by hand", "clamps data", "steps by hand", "unscales", "moves the rate"],
+)
 def test_where_that_step_is_not_known_it_raises_and_the_pass_goes_on(why, inside):
     def run():
         for batch, place in zip(batches, places, strict=False):
@@ -90,12 +94,16 @@ def test_where_that_step_is_not_known_it_raises_and_the_pass_goes_on(why, inside
                 micro.backward(sample_loss(model, batch))
                 if why == "clips by hand" and micro.sync_gradients:
                     nn.utils.clip_grad_value_(model.parameters(), 99)
+                if why == "clamps data" and micro.sync_gradients:
+                    model[2].bias.grad.data.mul_(1 + 1e-14)
                 if why == "unscales":
                     micro.unscale(optimizer)
                 if why != "steps by hand":
                     micro.step(optimizer)
                 elif micro.sync_gradients:
                     optimizer.step()
+                if why == "moves the rate" and micro.updated:
+                    optimizer.param_groups[0]["lr"] += 1e-15
 
     b, model, skipped = make_batches(9), make_model(), 2 if why == "first window" else 5
     optimizer, batches, places = sgd(model), iter(loader := wrap(b, 3)), itertools.count()
@@ -104,6 +112,16 @@ def test_where_that_step_is_not_known_it_raises_and_the_pass_goes_on(why, inside
     run()
     assert_same(model, big_batch([w for n, w in enumerate(chunked(b, 3)) if n != skipped // 3]))
     assert loader.state.global_step == 2
+
+
+def test_nor_is_it_known_once_the_loop_has_changed_its_optimizer():
+    model, loader = make_model(), wrap(BATCHES, 4)
+    optimizers = sgd(model), sgd(model[2])
+    with pytest.raises(AccumulationError, match="weight=0"):
+        for place, batch in enumerate(loader):
+            if place != 7:
+                train_on(model, loader, batch, optimizers[place // 4])
+    assert_same(model, big_batch([BATCHES[:4]]))
 
 
 def test_each_of_two_models_gets_the_step_of_a_skipped_closing_batch():
@@ -168,28 +186,79 @@ def test_the_next_pass_finishes_a_window_left_by_break(limit, at_the_top):
     assert_same(model, big_batch(chunked(BATCHES[:limit] * 4, 4)))
 
 
-@pytest.mark.parametrize("late", [False, True])
-@pytest.mark.parametrize("how", ["zero_grad", "in place", "weights reloaded", "another model"])
-def test_a_window_left_by_break_is_dropped(how, late):
-    def drop():
-        if how == "weights reloaded":
-            model.load_state_dict(copy.deepcopy(model.state_dict()))
-        elif how != "another model":
-            optimizer.zero_grad(set_to_none=how == "zero_grad")
+def rewrite_through_data(model, optimizer):
+    for param in model.parameters():
+        param.data.mul_(2)
 
-    b = make_batches(6)
-    model, loader = make_model(), wrap(b, 3)
+
+def replace_the_head(model, optimizer):
+    model[2] = copy.deepcopy(model[2])
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("sum_dtype", [None, torch.float32])
+@by_name(
+    "drop",
+    {
+        "zero_grad": lambda model, optimizer: optimizer.zero_grad(),
+        "in place": lambda model, optimizer: optimizer.zero_grad(set_to_none=False),
+        "the head's": lambda model, optimizer: model[2].zero_grad(),
+        "reloaded": lambda model, optimizer: model.load_state_dict(model.state_dict()),
+        "one weight": lambda model, optimizer: nn.init.zeros_(model[0].bias),
+        "through data": rewrite_through_data,
+        "frozen": lambda model, optimizer: model[0].requires_grad_(False),
+        "new head": replace_the_head,
+    },
+)
+def test_a_window_left_by_break_is_dropped(drop, sum_dtype, late):
+    dtype = torch.bfloat16 if sum_dtype else torch.float64
+    b = [[field.to(dtype) for field in batch] for batch in make_batches(6)]
+    model, loader = make_model().to(dtype), wrap(b, 3)
     optimizer = sgd(model)
     for batch in itertools.islice(loader, 5):
-        train_on(model, loader, batch, optimizer)
-    if how == "another model":
-        model, optimizer = copy.deepcopy((model, optimizer))
-    late or drop()
+        train_on(model, loader, batch, optimizer, sum_dtype=sum_dtype)
+    late or drop(model, optimizer)
+    weights = []
     for place, batch in enumerate(loader):
         if late and not place:
-            drop()
-        train_on(model, loader, batch, optimizer)
+            drop(model, optimizer)
+        weights.append(
+            train_on(model, loader, batch, sgd(model), sum_dtype=sum_dtype).window_weight
+        )
+    assert weights == [2, 4, 6] * 2
+
+
+@pytest.mark.parametrize("other", ["model", "scaler", "weights before the break"])
+def test_a_pass_that_trains_something_else_starts_afresh(other):
+    b = make_batches(6)
+    model, loader, scaler = make_model(), wrap(b, 3), torch.amp.GradScaler("cpu")
+    optimizer = sgd(model)
+    for place, batch in enumerate(loader):
+        train_on(model, loader, batch, optimizer, scaler=scaler)
+        if place == 4:
+            if other == "weights before the break":
+                model.load_state_dict(model.state_dict())
+            break
+    if other == "model":
+        model, optimizer = copy.deepcopy((model, optimizer))
+    scaler = torch.amp.GradScaler("cpu") if other == "scaler" else scaler
+    for batch in loader:
+        train_on(model, loader, batch, optimizer, scaler=scaler)
     assert_same(model, big_batch([b[:3], b[:3], b[3:]]))
+
+
+@pytest.mark.parametrize("habit", ["clamps a weight", "has no gradient"])
+def test_a_window_left_by_break_is_kept_by_a_loop_that(habit):
+    model, loader = make_model(), wrap(BATCHES, 4)
+    optimizer = sgd(model)
+    for _ in range(4):
+        for batch in itertools.islice(loader, 3):
+            with accumulate(model, loader) as micro:
+                micro.backward(sample_loss(model, batch) * (habit != "has no gradient"))
+                micro.step(optimizer)
+            if habit == "clamps a weight":
+                model[2].bias.detach().clamp_(-9, 9)
+    assert loader.state.global_step == 3
 
 
 @pytest.mark.parametrize("tail", ["step", "carry"])

@@ -273,8 +273,10 @@ class Feed:
         may_spoil = len(self.blocks) == 1 and not self.contract.void
         if action == "die":
             return may_spoil
-        if action in NO_BACKWARD and closing and len(self.blocks) > 1 and self.contract.gathered:
-            return False
+        if action in NO_BACKWARD and closing and self.contract.gathered:
+            # A rate that another loader has moved looks like a schedule that the loop steps.
+            if len(self.blocks) > 1 or (self.has_rival and self.knows_the_step):
+                return False
         if action == "zero_grad":  # on a pass's first batch it may wipe what a `break` left
             return may_spoil and self.entered and not closing and self.contract.samples_of(0)
         if action == "continue":  # before its first block a pass is an evaluation
@@ -386,6 +388,8 @@ class Script:
             Feed(Split.drawn(rng), {trainees[seeds]: Habits.drawn(rng) for seeds in feed})
             for feed in layout
         ]
+        for feed, own in zip(self.feeds, layout, strict=True):
+            feed.has_rival = any(uses[seeds] > 1 for seeds in own)
         self.log = [f"scaled={self.scaled}"]
         self.log += [f"{feed.split}, {list(feed.habits.values())}" for feed in self.feeds]
 

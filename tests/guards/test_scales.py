@@ -1,5 +1,6 @@
 """All that our backward writes is on the window's scale. What it cannot reach raises."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -30,14 +31,16 @@ def train_with_a_factor(factor, first_window, owner, *, steps=3, listed=False):
     """The loss is multiplied by `factor` on one batch of each window, from `first_window` on."""
     model, loader = make_model(), wrap(BATCHES, steps)
     own = sgd([factor])
-    optimizer = sgd(model if owner == "own" else [*model.parameters(), factor])
+    optimizer = sgd(model if "own" in owner else [*model.parameters(), factor])
     for batch in loader:
         is_used = loader.state.global_step + 1 >= first_window and not loader.state.micro_step
         with accumulate([model, factor] if listed else model, loader) as micro:
             micro.backward(sample_loss(model, batch) * (factor if is_used else 1))
             if owner != "shared, by hand":
                 micro.step(optimizer)
-        if micro.sync_gradients and owner != "shared":
+            if owner == "own, by micro.step" and factor.grad is not None:
+                micro.step(own)
+        if micro.sync_gradients and owner in ("own", "shared, by hand"):
             stepped = own if owner == "own" else optimizer
             stepped.step(), stepped.zero_grad()
 
@@ -47,7 +50,7 @@ def one():
 
 
 @pytest.mark.parametrize("kind", [torch.Tensor.requires_grad_, nn.Parameter])
-@pytest.mark.parametrize("owner", ["shared", "shared, by hand", "own"])
+@pytest.mark.parametrize("owner", ["shared", "shared, by hand", "own", "own, by micro.step"])
 @pytest.mark.parametrize("first_window", [1, 2, 3, 5])
 def test_a_step_on_an_outside_tensor_raises_before_it_moves(first_window, owner, kind):
     with pytest.raises(AccumulationError, match=OUTSIDE):
@@ -137,14 +140,27 @@ def test_a_gradient_that_is_handed_on_from_detached_activations_raises(how, reme
         run_block(body, steps=3 if how == "relayed" else 1, size=8)
 
 
+@pytest.mark.parametrize("first_window", [1, 2])
 @pytest.mark.parametrize("size", [2, 3])
-def test_slices_of_a_batch_with_a_weight_each_raise(size):
+def test_slices_of_a_batch_with_a_weight_each_raise(size, first_window):
     def body(micro, model, batch):
-        for part in zip(*(field.split(size) for field in batch), strict=True):
+        rows = size if next(places) // 3 + 1 >= first_window else 8
+        for part in zip(*(field.split(rows) for field in batch), strict=True):
             micro.backward(sample_loss(model, part), weight=len(part[0]))
 
+    places = itertools.count()
     with pytest.raises(AccumulationError, match="backward_in_chunks"):
         run_block(body, size=8)
+
+
+def test_two_losses_whose_weights_happen_to_add_up_to_a_later_batch_are_no_slices():
+    def body(micro, model, batch):
+        weight = 4 if next(places) else 5
+        for _ in range(2):
+            micro.backward(sample_loss(model, batch) / 2, weight)
+
+    places = itertools.count()
+    assert_same(run_block(body, steps=1, size=8), big_batch(chunked(make_batches(6, 8), 1)))
 
 
 def test_a_weight_that_requires_grad_is_refused():

@@ -191,10 +191,12 @@ def test_windows_that_keep_going_unstepped_raise_unless_zeroed(
     optimizer, updates = sgd(model), None if zeroes else updates_before_error
 
     def step(micro):
-        if next(numbers) in stepped:
+        if (number := next(numbers)) in stepped:
             micro.step(optimizer) if ours else optimizer.step()
         elif zeroes:
             optimizer.zero_grad()
+        if number > 3:
+            model[2].bias.detach().clamp_(-9, 9)  # which is no step
 
     with pytest.raises(AccumulationError, match="thrown away") if updates else nullcontext():
         by_hand(model, step, 1)

@@ -98,7 +98,7 @@ def case_dropout(method):
 
 @over(*itertools.product(["backward", "forward"], ["rows", "lengths", "max_tokens"]))
 def case_fixed_caps_do_not_make_the_host_wait(method, cap):
-    """The costlier guards run in windows 1, 2, 4 and 8."""
+    """Only in the first window do the guards read the device."""
     (on_host,) = hands_of([13] * 7)
     model = to_device(Encoder(Counting(nn.Dropout(), *make_model())))
     loader, optimizer, seen = wrap(to_device(on_host)), sgd(model), []
@@ -116,7 +116,7 @@ def case_fixed_caps_do_not_make_the_host_wait(method, cap):
             assert micro.chunk_size < 13, micro.chunk_size
             seen.append(waits.copy())
             waits.clear()
-    assert [seen[2], *seen[4:]] == [[]] * 4, seen
+    assert seen[1:] == [[]] * 6, seen
 
 
 @on_ranks(DEVICE_ONLY)

@@ -16,7 +16,7 @@ from tests.support.oracle import decay, make_batches, make_model, sgd, token_los
 from tests.support.sharding import sharded
 
 STEPS = 3
-HELD = range(2, 10)  # the thorough windows 2, 4 and 8, and five others
+HELD = range(2, 10)
 FIRST_WINDOW_EXTRA = 6  # the guards read some values once, and the ranks start their pass
 CONTROL = 10  # in this window the loop itself reads a number
 

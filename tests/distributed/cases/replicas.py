@@ -1,5 +1,6 @@
 """Replicas stay equal: one scale, the same collectives, and a comparison of what must agree."""
 
+import itertools
 import math
 from unittest import mock
 
@@ -180,3 +181,35 @@ def case_ranks_may_share_a_seat_of_the_sampler():
             micro.backward(sample_loss(model, part), weight=2)
             micro.step(optimizer)
     assert_same(model, big_batch([[data[:8]], [data[8:]]]))
+
+
+@over("nothing", "zero_grad", "one rank's weights")
+def case_the_ranks_agree_on_a_window_left_by_break(between):
+    hands, model = shards(5, 3), DDP(make_model(), find_unused_parameters=True)
+    optimizer, loader = sgd(model), wrap(mine(hands), 3)
+    for _ in range(2):
+        for batch in itertools.islice(loader, 4):  # rank 1 has only filler in the second window
+            train_on(model, loader, batch, optimizer)
+        if between == "zero_grad":
+            optimizer.zero_grad()
+        elif between != "nothing" and dist.get_rank() == 0:
+            model.load_state_dict(model.state_dict())
+    rows = windows_of(hands, 1)
+    first = rows[0] + rows[1] + rows[2]
+    second = rows[3] + rows[0] + rows[1] if between == "nothing" else first
+    assert_same(model, big_batch([first, second]))
+
+
+@over("forward before the block", "lazy")
+def case_a_groups_replicas_become_equal(kind):
+    torch.manual_seed(dist.get_rank())
+    layer = nn.LazyLinear(1) if kind == "lazy" else nn.Linear(4, 1)
+    model = nn.Sequential(nn.Linear(3, 4), layer).double()
+    optimizer, loader = sgd(model), wrap(mine(EVEN), 2, group=dist.group.WORLD)
+    for batch in loader:
+        early = None if kind == "lazy" else sample_loss(model, batch)
+        with accumulate(model, loader) as micro:
+            micro.backward(sample_loss(model, batch) if early is None else early)
+            micro.step(optimizer)
+    for param in model.parameters():
+        assert torch.equal(all_reduce(param.detach()), 2 * param)

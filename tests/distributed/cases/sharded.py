@@ -262,3 +262,17 @@ def case_a_divide_factor_as_older_releases_keep_it_is_refused():
     unit.reduce_scatter_reduce_op = dist.ReduceOp.SUM
     with pytest.raises(AccumulationError, match="Remove the call to set_gradient_divide_factor"):
         train(wrap(mine(shards(2, 2)), 2), model=model)
+
+
+@over(*itertools.product([None, False], [False, True]))
+def case_a_window_left_by_break_is_finished_unless_zeroed(every_batch, zeroes):
+    hands, model = shards(6, 6), sharded()
+    loader, optimizer = wrap(mine(hands), 3), sgd(model)
+    for count in 4, 3:
+        for batch in itertools.islice(loader, count):
+            train_on(model, loader, batch, optimizer, sync_every_batch=every_batch)
+        if zeroes:
+            optimizer.zero_grad()
+    rows = windows_of(hands, 1)
+    first = rows[0] + rows[1] + rows[2]
+    assert_same(model, big_batch([first, first if zeroes else rows[3] + rows[0] + rows[1]]))
