@@ -176,7 +176,7 @@ class MicroBatch:
         if kind is None and (update := window.model.history.asked_for) is not None:
             optimizer = update.optimizers[0]
             if optimizer.param_groups[0].get("lr") is not run.advice.rates.get(id(optimizer)):
-                run.advice.check_rate(optimizer, turn)
+                run.advice.check_rate(optimizer, turn.place, run.windows_before(turn))
 
     @property
     def _entered(self) -> tuple[Turn, Window]:

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._torch import values_of, version
@@ -142,6 +142,13 @@ class Outsiders:
             if tensor.requires_grad and tensor.is_leaf:
                 self._hooks[tensor] = tensor.register_post_accumulate_grad_hook(self.notes)
 
+    def pop_updated(self) -> list[Tensor]:
+        """The parameters that have been written since our backward last reached them."""
+        counts, self.notes.counts = self.notes.counts, {}
+        return [
+            p for ref, count in counts.values() if (p := ref()) is not None and p._version != count
+        ]
+
     def __del__(self) -> None:
         for hook in list(self._hooks.values()):
             hook.remove()
@@ -153,9 +160,13 @@ class _Notes:
     def __init__(self) -> None:
         self.held: Container[int] | None = None  # by the model whose backward is running
         self.given: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.counts: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # of writes to parameters
 
     def __call__(self, tensor: Tensor) -> None:
         if self.held is not None and id(tensor) not in self.held and tensor.grad is not None:
             self.given[id(tensor.grad)] = tensor.grad
+            if isinstance(tensor, nn.Parameter):  # a plain tensor may be an input
+                self.counts[id(tensor)] = weakref.ref(tensor), tensor._version
         else:  # a backward of its own, before which a right loop has cleared ours
             self.given.pop(id(tensor.grad), None)
+            self.counts.pop(id(tensor), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -82,6 +83,16 @@ def check_outsiders(outsiders: Outsiders, params: dict[int, Tensor]) -> None:
         if grad is not None and outsiders.notes.given.pop(id(grad), None) is grad:
             if has_values(grad):
                 raise AccumulationError(_OUTSIDE.format(shape=tuple(param.shape)))
+
+
+def judge_unreported_step(outsiders: Outsiders, windows: Collection[Window]) -> str | None:
+    """A step by hand or a compiled one fires no hook, so only afterwards does an outsider show."""
+    for param in outsiders.pop_updated():
+        if not any(
+            w.model.history.steps_are_reported or id(param) in w.model.held for w in windows
+        ):
+            return _OUTSIDE.format(shape=tuple(param.shape))
+    return None
 
 
 def check_inner_optimizer(own: OwnStep, params: dict[int, Tensor], windows: list[Window]) -> None:

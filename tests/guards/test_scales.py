@@ -60,6 +60,18 @@ def test_a_step_on_an_outside_tensor_raises_before_it_moves(first_window, owner,
     assert factor < 1
 
 
+def test_an_outside_parameter_that_is_updated_with_no_hook_raises_at_the_next_window():
+    model, factor, loader = make_model(), nn.Parameter(one()), wrap(BATCHES, 3)
+    with pytest.raises(AccumulationError, match=OUTSIDE):
+        for batch in loader:
+            with accumulate(model, loader) as micro:
+                micro.backward(sample_loss(model, batch) * factor)
+            for param in (*model.parameters(), factor) if micro.sync_gradients else ():
+                param.detach().sub_(0.1 * param.grad)
+                param.grad = None
+    assert loader.state.global_step == 1
+
+
 def test_in_windows_of_one_batch_an_outside_tensor_is_right_by_itself():
     train_with_a_factor(outside := nn.Parameter(one()), 1, "own", steps=1)
     train_with_a_factor(listed := nn.Parameter(one()), 1, "own", steps=1, listed=True)
