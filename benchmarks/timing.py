@@ -10,8 +10,6 @@ from contextlib import contextmanager
 
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from accumctx._step import listen_to_steps
-
 STEP_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 
 
@@ -22,6 +20,8 @@ def own_step_hooks(kept):
     A wrapped loader that has trained listens to every optimizer step in the process. Left in
     place, its hooks would slow the other contenders too, and so hide a part of its own cost.
     """
+    from accumctx._step import listen_to_steps  # not above, as the import is timed too
+
     for table, hooks in zip(STEP_HOOKS, kept, strict=True):
         table.update(hooks)
     if not any(kept):

@@ -59,10 +59,10 @@ def check_same_outputs(first: dict[str, Tensor], second: dict[str, Tensor]) -> N
 
 
 def _differ(old: Tensor, new: Tensor) -> bool:
-    if old.is_meta or not old.numel():
+    if old.is_meta or torch.equal(old, new):
         return False
     if not (old.is_floating_point() or old.is_complex()):
-        return not torch.equal(old, new)
+        return True
     tolerance = max(_ROUNDING * torch.finfo(old.dtype).eps, _LEAST_TOLERANCE.get(old.dtype, 0))
     if torch.is_autocast_enabled(old.device.type):  # fp32 outputs may have been through bf16
         tolerance = max(tolerance, torch.finfo(torch.get_autocast_dtype(old.device.type)).eps)
