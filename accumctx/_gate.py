@@ -82,11 +82,8 @@ class GatedOptimizer(_Gate, Optimizer):
         windows = self._windows()
         for window in windows:
             history = window.model.history
-            history.asked_for, history.step_arguments, history.has_stepped = (
-                self._update,
-                None,
-                True,
-            )
+            history.asked_for, history.step_arguments = self._update, None
+            history.has_stepped = True
         is_dummy = is_dummy_step(inner)
         if turn is not None and turn.closing and turn.blocks:
             for window in () if is_dummy else windows:
@@ -95,8 +92,10 @@ class GatedOptimizer(_Gate, Optimizer):
             if _step.step(run, turn, self._update) is not None:
                 return
         is_gathering = any(window.is_gathering() for window in windows)
-        if is_dummy:
-            self._clear_placeholders() if is_gathering else inner.step()
+        if is_dummy and is_gathering:
+            self._clear_placeholders()
+        elif is_dummy:
+            inner.step()
         elif not is_gathering:  # nothing to step on, but there may be another loader's gradients
             _step.windows_to_step(run, None, params_by_id([inner]))
 
@@ -123,8 +122,10 @@ class GatedOptimizer(_Gate, Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Never wipes a window that is yet to be stepped, but discards one left by `break`."""
         run, pass_ = self._run, self._run.training
-        for window in self._windows() if pass_ is not None else ():
-            assert pass_ is not None
+        if pass_ is None:
+            self._inner.zero_grad(set_to_none)
+            return
+        for window in self._windows():
             if window.is_gathering():
                 if run.shown_pass() is not pass_ or pass_.running or pass_.carries():
                     return

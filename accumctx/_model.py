@@ -91,6 +91,9 @@ class Model:
         grads = [grad for grad in map(grad_of, self.holders()) if grad is not None]
         return grads + self.replicas.hidden_sums() if self.replicas.adapters else grads
 
+    def trained(self) -> list[Tensor]:
+        return [p for p in self.params if p.requires_grad and not nn.parameter.is_lazy(p)]
+
     def unreached(self) -> list[Tensor]:
         return [param for param in self.params if param.grad is None]
 

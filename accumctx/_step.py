@@ -86,10 +86,13 @@ def windows_to_step(run: Run, turn: Turn | None, params: dict[int, Tensor]) -> l
                 outside -= window.model.held.keys()
     if is_early and ready:
         raise AccumulationError(steps.ANOTHER_IS_OPEN)
-    for param in () if is_early else map(params.__getitem__, outside):
-        # A GAN that trains its critic on every fifth window only may still step both optimizers
-        # on each, and the critic's must not act on what the generator's loss has leaked.
-        if not ready and any(id(param) in w.model.held for w in run.windows.values()):
+    if is_early:
+        return []
+    # A GAN that trains its critic on every fifth window only may still step both optimizers on
+    # each, and the critic's must not act on what the generator's loss has leaked.
+    resting = list(run.windows.values()) if len(run.windows) > 1 and not ready else []
+    for param in map(params.__getitem__, outside):
+        if param.grad is not None and any(id(param) in w.model.held for w in resting):
             steps.check_no_other_loader_owns(param, run.other_loaders_windows())
             param.grad = None
         steps.check_has_no_gradient(param, ready)

@@ -137,9 +137,7 @@ class Window:
             # Seeding is cheaper than multiplying the loss, which adds to the graph.
             seed = model.seeds.like(loss, self.scale * share / self._divisor)
         unreached = model.unreached() if model.history.has_premade_gradients else None
-        self.stamps = self._untouched = (
-            None  # or autograd could not add to a sparse gradient in place
-        )
+        self.stamps = self._untouched = None  # they hold gradients that autograd may replace
         if replicas.adapters:
             replicas.backward(loss, seed, term.retain_graph, term.inputs, model.params, closing)
         elif seed is not None:
@@ -190,7 +188,7 @@ class Window:
             self.ends = made[:1] + made[1:][-1:]
             # Under FSDP and `sum_dtype` the parameters themselves may have no gradient as yet.
             is_plain = made and not model.replicas.adapters
-            weights = self.ends if is_plain else [p for p in model.params if p.requires_grad]
+            weights = self.ends if is_plain else model.trained()
             self._weights = list(zip(weights, map(_torch.write_count_of, weights), strict=True))
 
     # The divisor
@@ -323,7 +321,7 @@ class Window:
     def has_gradient(self) -> bool:
         return self.weight > 0 and not self.lost
 
-    def is_exact_unscaled(self) -> bool:
+    def is_unsplit(self) -> bool:
         """Whether it is one batch on one process, so that any gradient is right by itself."""
         return self.batches == 1 and self.closed_on is not None and not self.model.replicas.ranks
 
@@ -348,14 +346,13 @@ class Window:
         # A loop may clamp a weight on every batch, but one that reloads them writes them all.
         if self.stamps is None or changes(self.stamps) or self._were_all_written():
             return
-        is_sharded = self.model.replicas.is_sharded()
-        for param in self.model.params:  # `zero_grad` reaches no other sums, but these show it
-            if param.grad is None and (
-                param in self._fp32_sums or (is_sharded and param.requires_grad)
-            ):
+        trained = self.model.trained()
+        # `zero_grad` does not reach fp32 sums or FSDP's, so these zeros are there to show it.
+        for param in trained if self.model.replicas.is_sharded() else self._fp32_sums:
+            if param.grad is None:
                 param.grad = torch.zeros_like(param)
         self.take_stamps()
-        self._untouched = Untouched(self.model.params)
+        self._untouched = Untouched(trained)
 
     def can_be_finished(self) -> bool:
         """Whether another pass may go on with this open window."""
@@ -376,7 +373,7 @@ class Window:
         """The model's next window is about to start. Returns whether this one is accounted for."""
         history = self.model.history
         history.has_closed = True
-        history.is_new = history.is_new and self.is_exact_unscaled()
+        history.is_new = history.is_new and self.is_unsplit()
         if not self.has_gradient():
             return True
         history.edits_gradients = self.was_edited

@@ -266,7 +266,7 @@ def check_before_step_by_hand(
 def _check_nothing_was_added(window: Window, params: dict[int, Tensor]) -> None:
     """What lay outside `.grad` when the window closed has missed its final scale."""
     assert window.stamps is not None
-    for param, old in () if window.is_exact_unscaled() else changes(window.stamps):
+    for param, old in () if window.is_unsplit() else changes(window.stamps):
         if old is None and id(param) in params and param.grad is not None:
             if has_values(param.grad):
                 fail(

@@ -247,13 +247,16 @@ def test_a_pass_that_trains_something_else_starts_afresh(other):
     assert_same(model, big_batch([b[:3], b[:3], b[3:]]))
 
 
-@pytest.mark.parametrize("habit", ["clamps a weight", "has no gradient"])
+@pytest.mark.parametrize(
+    "habit", ["clamps a weight", "has no gradient", "has an unused lazy layer"]
+)
 def test_a_window_left_by_break_is_kept_by_a_loop_that(habit):
     model, loader = make_model(), wrap(BATCHES, 4)
     optimizer = sgd(model)
+    parts = [model, nn.LazyLinear(1)] if "lazy" in habit else model
     for _ in range(4):
         for batch in itertools.islice(loader, 3):
-            with accumulate(model, loader) as micro:
+            with accumulate(parts, loader) as micro:
                 micro.backward(sample_loss(model, batch) * (habit != "has no gradient"))
                 micro.step(optimizer)
             if habit == "clamps a weight":

@@ -235,6 +235,17 @@ def test_a_step_before_the_backward_raises(steps, gated):
     assert loader.state.global_step == 1
 
 
+def test_a_gated_step_that_comes_before_the_block_raises():
+    model, loader = make_model(), wrap(BATCHES, 3)
+    optimizer = loader.gate(sgd(model))
+    with pytest.raises(AccumulationError, match="current batch"):
+        for batch in loader:
+            optimizer.step()
+            with accumulate(model, loader) as micro:
+                micro.backward(sample_loss(model, batch))
+    assert loader.state.global_step == 1
+
+
 def test_a_scaler_that_skips_every_other_step_misses_none():
     model, scaler = make_model(), torch.amp.GradScaler("cpu")
     optimizer, factors = sgd(model), itertools.cycle([1, torch.inf])
