@@ -138,6 +138,10 @@ class MicroBatch:
             model.replicas.start_block(turn.closing, sync, turn.interrupted, self._stack())
         if len(run.windows) > 1 and model.history.is_new and turn.closing and window.begun:
             run.advice.watch_stepped_models(run.windows.values(), turn, self._stack())
+        if (update := model.history.asked_for) is not None:
+            optimizer = update.optimizers[0]
+            if optimizer.param_groups[0].get("lr") is not run.advice.rates.get(id(optimizer)):
+                run.advice.check_rate(optimizer, turn)
         # Casts cached by an enclosing autocast may be of old weights, or from a no_grad evaluation.
         torch.clear_autocast_cache()
         turn.blocks.append(model.key)
@@ -172,11 +176,6 @@ class MicroBatch:
                 _step.leave_block_without_backward(run, window, turn)
         if run.scalers.unsettled:
             run.scalers.settle(run.windows.values(), turn, run.optimizers)
-        # Here, as a loop may call micro.step only `if micro.sync_gradients:`.
-        if kind is None and (update := window.model.history.asked_for) is not None:
-            optimizer = update.optimizers[0]
-            if optimizer.param_groups[0].get("lr") is not run.advice.rates.get(id(optimizer)):
-                run.advice.check_rate(optimizer, turn.place, run.windows_before(turn))
 
     @property
     def _entered(self) -> tuple[Turn, Window]:

@@ -34,7 +34,7 @@ class Advice:
         self.heard_from: set[int] = set()  # the ids of optimizers whose step has fired a hook
         self.rates: dict[int, Any] = {}  # as last seen, by the id of the optimizer
         self._topics: set[str] = set()
-        self._rate_moves: dict[int, list[tuple[int, int]]] = {}  # on batches in a row, and when
+        self._rate_moves: dict[int, list[Turn]] = {}  # batches in a row on which one has changed
         self._early: _EarlySteps | None = None
 
     def _warn_once(self, topic: str, message: str) -> None:
@@ -137,17 +137,17 @@ class Advice:
 
     # The schedule
 
-    def check_rate(self, optimizer: Optimizer, place: int, windows_before: int) -> None:
-        """Look at its learning rate on the batch at `place`."""
+    def check_rate(self, optimizer: Optimizer, turn: Turn) -> None:
+        """Look at its learning rate as a block begins."""
         key, rate = id(optimizer), optimizer.param_groups[0].get("lr")
         before, self.rates[key] = self.rates.get(key), rate
         if type(rate) is Tensor or before is None or rate == before:  # a tensor would make us wait
             return
         moves = self._rate_moves.get(key, [])
-        moves = moves[-3:] if moves and moves[-1][0] == place - 1 else []
-        moves = self._rate_moves[key] = [*moves, (place, windows_before)]
-        # A right schedule moves once a window, which shows on its last batch or on the next.
-        if len(moves) == 4 and windows_before - moves[0][1] < 2:
+        moves = moves[-3:] if moves and moves[-1].place == turn.place - 1 else []
+        moves = self._rate_moves[key] = [*moves, turn]
+        # One move in mid-window is a plateau scheduler or a hand-set rate; a run of them is not.
+        if len(moves) >= 3 and sum(each.micro_step > 0 for each in moves) >= 2:
             self._warn_once(
                 "learning rate",
                 "The learning rate changes on every micro-batch, so the schedule runs `steps` "

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.oracle import (
     assert_same,
     big_batch,
     chunked,
+    decay,
     make_data,
     make_loader,
     make_model,
@@ -188,3 +190,15 @@ def test_a_batch_that_cannot_be_looked_into_trains_with_a_weight():
     for batch in loader:
         train_on(model, loader, batch, optimizer, tokens=True)
     assert_same(model, big_batch(chunked(BATCHES, 4), token_loss))
+
+
+def test_two_loaders_may_take_turns_with_one_schedule():
+    model, loaders = make_model(), (wrap(BATCHES, 2), wrap(BATCHES, 2))
+    scheduler, batches = decay(optimizer := sgd(model)), list(map(iter, loaders))
+    for turn in range(8):
+        for batch in itertools.islice(batches[turn % 2], 2):
+            with accumulate(model, loaders[turn % 2]) as micro:
+                micro.backward(sample_loss(model, batch))
+                micro.step(optimizer, scheduler)
+    windows = [window for window in chunked(BATCHES, 2) for _ in loaders]
+    assert_same(model, big_batch(windows, schedule=decay))
