@@ -401,7 +401,8 @@ def test_an_epoch_may_be_run_again_while_a_traceback_keeps_the_last_ones_iterato
 def test_the_next_pass_trains_after_ctrl_c_at_any_call_in_a_block(place):
     def tracer(frame, event, argument):
         code = frame.f_code
-        if code.co_filename.startswith(package) and code.co_name != "__del__":
+        # Python ignores an error in a finalizer, and in a generator that is being closed.
+        if code.co_filename.startswith(package) and code.co_name not in ("__del__", "<genexpr>"):
             if next(calls) == moment:
                 raise KeyboardInterrupt
 
