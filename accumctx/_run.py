@@ -166,7 +166,7 @@ class Run:
 
         previous, keeps, is_losing = self.training, False, False
         if previous is not None:
-            self.leave_closing_batch(previous.turn)
+            self.finish_turn(previous.turn)
             keeps = is_same_training and (previous.carries() or self._can_go_on())
             weight = sum(window.weight for window in self.gathering())
             if self.peers.ranks is not None and not previous.is_finished():
@@ -303,7 +303,7 @@ class Run:
         """`global_step` as it was when the training pass yielded its current `turn`."""
         return turn.number - 1 if turn.number else self.global_step
 
-    def leave_closing_batch(self, turn: Turn | None) -> None:
+    def finish_turn(self, turn: Turn | None) -> None:
         """No block will follow on this batch."""
         for window in self.windows.values():
             if turn is not None and window.closed_on is turn:

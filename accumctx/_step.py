@@ -21,7 +21,7 @@ from ._errors import AccumulationError
 from ._guards import gradients, steps
 from ._passes import Turn
 from ._run import RUNS, Run
-from ._torch import params_by_id, rescale, total_norm
+from ._torch import params_by_id, rate_of, rescale, total_norm
 from ._window import Window
 
 # Our step
@@ -52,7 +52,7 @@ def step(run: Run, turn: Turn, update: Update) -> bool | None:
         is_lost |= bool(window.lost)
     moves, clips = has_weight and not is_lost, update.max_grad_norm is not None
     if moves and (has_scaler or clips or update.skip_nonfinite):
-        moves = _unscale_and_clip(run, windows, optimizers, update)
+        moves = _unscale_and_clip(run, windows, optimizers, params, update)
 
     run.count_window(turn)
     try:
@@ -62,7 +62,7 @@ def step(run: Run, turn: Turn, update: Update) -> bool | None:
             for scheduler in update.schedulers:
                 step_scheduler(run, scheduler)
             for window in windows:
-                window.rate = _rate(update)
+                window.rate = rate_of(update.optimizers[0])
         else:
             for optimizer in optimizers:
                 _note_stepped(run, windows, optimizer, moved=False)
@@ -112,12 +112,16 @@ def unscale(run: Run, turn: Turn, optimizers: Sequence[Optimizer]) -> None:
 
 
 def _unscale_and_clip(
-    run: Run, windows: list[Window], optimizers: list[Optimizer], update: Update
+    run: Run,
+    windows: list[Window],
+    optimizers: list[Optimizer],
+    params: dict[int, Tensor],
+    update: Update,
 ) -> bool:
     """Returns whether the gradient is fit for a step."""
     faults = [flag for optimizer in optimizers for flag in run.scalers.unscale(windows, optimizer)]
     if update.max_grad_norm is not None or update.skip_nonfinite:
-        norm, grads = total_norm(params_by_id(optimizers).values())
+        norm, grads = total_norm(params.values())
         if update.skip_nonfinite:
             faults.append(~norm.isfinite())
         if update.max_grad_norm is not None:
@@ -223,17 +227,13 @@ def leave_closing_batch(run: Run, turn: Turn) -> None:
         was_skipped = not any(window.closed_on is turn for window in run.windows.values())
         if (was_skipped and not turn.number) or run.gathering():
             refuse_skipped(run, turn)
-    run.leave_closing_batch(turn)
+    run.finish_turn(turn)
     for window in run.windows.values():
         if window.updated and window.closed_on is turn and not run.gated_optimizers:
             # A scheduler that the loop steps itself would not follow a step that we made alone.
-            window.had_help |= window.rate is not _rate(window.updates[-1])
+            window.had_help |= window.rate is not rate_of(window.updates[-1].optimizers[0])
         if window.owes_error:
             gradients.check_not_lost(window)
-
-
-def _rate(update: Update) -> object:
-    return update.optimizers[0].param_groups[0].get("lr")
 
 
 def _step_as_last_time(run: Run, turn: Turn, skipped: list[Window]) -> None:

@@ -58,6 +58,11 @@ def params_by_id(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
     }
 
 
+def rate_of(optimizer: Optimizer) -> Any:
+    """The first group's learning rate: a number, a tensor, or None."""
+    return optimizer.param_groups[0].get("lr")
+
+
 def overflow_flags(scaler: Any, optimizer: object = None) -> list[Tensor]:
     """The flags that `unscale_` has left since the last `update`, for one optimizer or for all."""
     return [

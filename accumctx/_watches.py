@@ -87,13 +87,12 @@ def _size(grad: Any) -> Tensor:
 
 
 class Untouched:
-    """Whether some weights and their gradients stay as they are now, between two passes."""
+    """Whether some weights, and the values of their gradients, stay the same between passes."""
 
     def __init__(self, params: list[Tensor]) -> None:
-        self._stamps = stamp(params)
         self._weights = [(param, version(param), param.requires_grad) for param in params]
         # Writes through `.data` are not counted, nor some foreach ones, so a few values must tell.
-        made = reached(self._stamps)
+        made = [param for param in params if param.grad is not None]
         self._ends = made[:1] + made[-1:]
         self._sizes = self._measure()
 
@@ -101,8 +100,7 @@ class Untouched:
         return [_size(tensor) for param in self._ends for tensor in (param.detach(), param.grad)]
 
     def holds(self) -> bool:
-        if changes(self._stamps):
-            return False
+        """Ask only while the stamps of their gradients are intact."""
         if any(
             (version(p), p.requires_grad) != (count, trains) for p, count, trains in self._weights
         ):

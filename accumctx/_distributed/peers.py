@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._errors import AccumulationError
-from .._torch import world
+from .._torch import rate_of, world
 from .named import NO_METRICS, MetricSums, NamedMetrics, NamedNumbers
 from .ranks import SAME_PLACE, SAME_STEPS, Occasion, Ranks
 
@@ -211,7 +211,7 @@ class Peers:
         """Every rank's. It raises on all of them unless all are closing the same window."""
         assert self.ranks is not None
         optimizer = None if self.optimizer is None else self.optimizer()
-        rate = None if optimizer is None else optimizer.param_groups[0].get("lr")
+        rate = None if optimizer is None else rate_of(optimizer)
         # A rate that is a tensor may be on a device, and reading it would make the host wait.
         mine = mine._replace(updates=self.updates, rate=rate if isinstance(rate, float) else 0.0)
         self.updates = 0

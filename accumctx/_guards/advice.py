@@ -18,7 +18,7 @@ from .._errors import warn
 from .._model import Model
 from .._norms import BATCH_NORM_REMEDY, batch_norms, listed
 from .._passes import Turn
-from .._torch import HALVES, leaves_of
+from .._torch import HALVES, leaves_of, rate_of
 from .._window import Term, Window
 from .labels import LabelWatch
 
@@ -139,7 +139,7 @@ class Advice:
 
     def check_rate(self, optimizer: Optimizer, turn: Turn) -> None:
         """Look at its learning rate as a block begins."""
-        key, rate = id(optimizer), optimizer.param_groups[0].get("lr")
+        key, rate = id(optimizer), rate_of(optimizer)
         before, self.rates[key] = self.rates.get(key), rate
         if type(rate) is Tensor or before is None or rate == before:  # a tensor would make us wait
             return

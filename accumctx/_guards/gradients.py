@@ -155,12 +155,14 @@ def _check_same_sizes(window: Window) -> None:
 
 def _describe_change(model: Model, param: Tensor, old: Tensor | None) -> str | None:
     """What is wrong with a gradient that is no longer `old`, or has been written, if anything."""
-    new, subject = param.grad, f"The gradient of {model.name(param)}"
+    new = param.grad
     if old is None and new is not None and not has_values(new):
         return None  # zeros, which add nothing
-    if old is not None and new is not old:
-        if new is not None and any(adapter.replaces_grads for adapter in model.replicas.adapters):
-            return None
+    is_replaced = old is not None and new is not old
+    if is_replaced and new is not None and any(a.replaces_grads for a in model.replicas.adapters):
+        return None
+    subject = f"The gradient of {model.name(param)}"  # only now, as naming walks the whole model
+    if is_replaced:
         return (
             f"{subject} was cleared or replaced in mid-window, by zero_grad() or by another "
             f"loader's block, {_EARLIER_LOST}"
@@ -185,7 +187,10 @@ def watch(window: Window, *, closing: bool) -> None:
         # A loop that leaves its closed gradients alone needs none, unless a scaler is involved.
         if history.edits_gradients or window.scaler is not None or history.loops_scaler is not None:
             window.sizes = Sizes(ends)
-    elif is_dtensor(ends[-1]) if ends[-1].is_cpu else history.is_new:
+    elif ends[-1].is_cpu:
+        if is_dtensor(ends[-1]):  # on the CPU, stamps see every other edit
+            window.sizes = Sizes(ends)
+    elif history.is_new:
         window.sizes = Sizes(ends)
 
 
