@@ -34,6 +34,7 @@ from ._loader import AccumulationLoader
 from ._metrics import Metric, weighed
 from ._passes import Pass, Turn
 from ._torch import HALVES, leaves_of
+from ._weighing import check_summed_loss, weigh
 from ._window import Options, Term, Window
 
 Batch = TypeVar("Batch")
@@ -107,7 +108,8 @@ class MicroBatch:
         self._arguments: Any = model, options  # until it is entered
         self._place: tuple[Pass, Turn, Window] | None = None  # from then on
         self._is_inside = False
-        self._weight: float | None = None  # set by the first backward
+        self._weight: float | Tensor | None = None  # set by the first backward
+        self._was_read = False  # from its loss
         self._was_empty = True  # its window, before that backward
         self._own_graphs = 0  # backwards that gave their weight, and kept no graph
         self._metric_names: frozenset[str] = _NO_NAMES
@@ -158,7 +160,7 @@ class MicroBatch:
         if self._undo is not None:
             self._undo.close()
         if self._statistics is not None:
-            if self._weight == 0 or turn.filler:
+            if turn.filler or (not isinstance(self._weight, Tensor) and self._weight == 0):
                 self._statistics.restore()
             self._statistics = None
         if run.training is not pass_ or pass_.turn is not turn:
@@ -215,10 +217,10 @@ class MicroBatch:
 
         Args:
             loss: This micro-batch's ordinary, undivided mean. It is not modified.
-            weight: What the mean was taken over, such as the scored tokens; by default the
-                batch's samples. 0 skips the batch, even if its loss is NaN.
-            metrics: This batch's means, for `window_metrics`. Each is over `weight`, or is a pair
-                of a mean and its own weight.
+            weight: What the mean was taken over, such as the scored tokens. By default that is
+                read from the loss. 0 skips the batch, even if its loss is NaN.
+            metrics: This batch's means, for `window_metrics`. Each is a pair of a mean and its
+                own weight, or else is over `weight` if that is given, and over the samples if not.
             reduction: "sum" says that `loss` is a sum, so the window's loss is one too. None means
                 "mean", and is refused on a loader with `totals=`.
             retain_graph: As in `Tensor.backward`.
@@ -237,16 +239,22 @@ class MicroBatch:
         is_filler = turn.filler and gathered_weight is None
         checked = None if metrics is None else self._as_metrics(metrics, loss, is_filler)
 
+        amount: float | Tensor
+        samples = None
         if is_filler:
             amount = 0.0
         elif weight is not None:
             amount = as_weight(weight)
         elif gathered_weight is not None:
             amount = gathered_weight
-        elif self._weight is not None:  # a further loss shares the first one's weight
-            amount = self._weight
         else:
-            amount = float(turn.samples if type(turn.samples) is int else pass_.samples(turn))
+            samples = turn.samples if type(turn.samples) is int else pass_.samples(turn)
+            # A further loss shares the first one's weight.
+            amount = (
+                self._weight
+                if self._weight is not None
+                else float(1 if samples is None else samples)
+            )
 
         is_given, is_first = weight is not None, self._weight is None
         term = Term(
@@ -260,18 +268,31 @@ class MicroBatch:
             retain_graph,
             leaves,
             checked,
+            False,
+            samples or 0,
+            reduction is not None,
         )
-        self._add(turn, window, term if self._chunks is None else self._chunks.share_of(term))
+        if gathered_weight is not None:
+            assert self._chunks is not None
+            term = self._chunks.share_of(term)
+        self._add(turn, window, term, reads=gathered_weight is None)
 
-    def _add(self, turn: Turn, window: Window, term: Term) -> None:
+    def _add(self, turn: Turn, window: Window, term: Term, *, reads: bool = True) -> None:
         """Add a loss or a chunk to the window, between the guards."""
         run, model, closing = self._run, window.model, term.closing
         notes = run.outsiders.notes
         self._check_before(term, turn, window)
+        if term.weight_is_given or term.reduction == "sum":
+            run.advice.needs_labels = False
+            if not term.weight_is_given and turn.counts is not None and model.history.is_new:
+                check_summed_loss(term, turn, window)
+        elif reads and (term.weight if term.is_first else self._was_read):
+            weigh(term, turn, window, run.advice)
         if self._weight is None:
             self._was_empty = not window.batches and not window.lost
-        if term.is_first:
-            self._weight = (self._weight or 0.0) + term.weight
+            self._weight, self._was_read = term.weight, term.reading is not None
+        elif term.is_first:  # a further chunk
+            self._weight = self._weight + term.weight
         if term.metrics:
             self._metric_names = self._metric_names.union(term.metrics)
         if len(run.windows) > 1:
@@ -309,7 +330,7 @@ class MicroBatch:
             raise AccumulationError(blocks.STEPPED_FIRST)
         self._own_graphs += term.weight_is_given and not term.retain_graph
         if self._own_graphs > 1 and not (self._chunks or window.model.history.adds_up_losses):
-            blocks.check_not_slices(window, turn, term.weight, self._own_graphs)
+            blocks.check_not_slices(window, turn, float(term.weight), self._own_graphs)
         if window.begun:
             if term.reduction != window.reduction or term.weight_is_given != window.weights_given:
                 blocks.check_weighing(window, term)
@@ -356,7 +377,7 @@ class MicroBatch:
 
         Args:
             loss_fn: Takes a chunk, and returns `loss`, `(loss, weight)` or `(loss, weight,
-                metrics)`. A weight that is left out or None is the chunk's rows.
+                metrics)`. A weight that is left out or None is read from the loss.
             batch: What is cut along its rows: tensors and arrays, in any usual container.
             chunk_size: The most rows in a chunk. "auto" starts with the whole batch, and starts
                 again with half as many whenever memory runs out.
@@ -486,7 +507,7 @@ class MicroBatch:
     @property
     def window_weight(self) -> float:
         """The window's weight: this rank's so far, and all ranks' once it has closed."""
-        return self._entered[1].weight
+        return self._entered[1].weight_so_far()
 
     @property
     def window_metrics(self) -> dict[str, Tensor]:

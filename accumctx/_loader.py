@@ -297,8 +297,8 @@ class _Batches(Iterator[Any]):
             if turn is None:
                 run.end_pass(pass_)
                 raise StopIteration
-            if run.advice.labels is not None and not pass_.windows_cut:
-                run.advice.labels.keep(turn, pass_.feed.batch)
+            if run.advice.needs_labels and (pass_.is_training or not pass_.windows_cut):
+                run.advice.keep_labels(turn, pass_.feed.batch)
             if pass_ is not run.training:
                 run.note_visit(pass_)
         except BaseException:

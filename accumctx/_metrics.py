@@ -17,7 +17,7 @@ class Metric(NamedTuple):
     """One batch's checked mean."""
 
     value: Number
-    weight: Number | None  # None: its loss's
+    weight: Number | None  # None: `weight=`, or else the samples
     dtype: torch.dtype  # of what the user gave, and gets back
 
 
@@ -28,9 +28,9 @@ class Metrics:
         self.sums: MetricSums = {}
         self._dtypes: dict[str, torch.dtype] = {}
 
-    def add(self, metrics: Mapping[str, Metric], loss_weight: float) -> None:
+    def add(self, metrics: Mapping[str, Metric], default_weight: Number) -> None:
         for name, (value, paired, dtype) in metrics.items():
-            weight: Any = loss_weight if paired is None else paired
+            weight: Any = default_weight if paired is None else paired
             total, total_weight = self.sums.get(name, (0.0, 0.0))
             # Weight 0 adds nothing, not even a NaN.
             if isinstance(weight, Tensor):

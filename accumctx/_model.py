@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,8 +31,9 @@ class History:
     asked_for: Any = None  # the update of its latest `micro.step` or gate, on any batch
     step_arguments: Any = None  # that `micro.step` was given for it, which need no second check
     updates: tuple[Any, ...] = ()  # that alone ended its last window
-    has_premade_gradients: bool = False
-    divisor_on_ranks: float = 0.0  # for its next window; 0 until the ranks have agreed on one
+    blind_divisor: float = 0.0  # for a window whose weight the host cannot see; 0 until chosen
+    has_had_a_reading: bool = False  # of a loss in a window that is split
+    scored_labels: set[int] = field(default_factory=set)  # of samples whose loss was unreadable
     # For the guards.
     edits_gradients: bool = True  # between the closing backward and our step, or may do
     adds_up_losses: bool = False  # a block has had several with a weight each, and not slices
@@ -60,7 +61,11 @@ class Model:
         self.replicas = Replicas(())
         self.seeds = Seeds()
         self.refresh(is_first=True)
-        self.history = History(has_premade_gradients=bool(self.grads()))
+        self.history = History()
+        # Gradients that the loop has made beforehand, as for a captured step, keep their memory.
+        self.premade = {
+            p: p.grad for p in self.params if type(p.grad) is Tensor and not p.grad.is_sparse
+        }
 
     def refresh(self, *, is_first: bool = False) -> None:
         """Look again, once a window: heads get replaced, and layers added or tied."""
@@ -93,9 +98,6 @@ class Model:
 
     def trained(self) -> list[Tensor]:
         return [p for p in self.params if p.requires_grad and not nn.parameter.is_lazy(p)]
-
-    def unreached(self) -> list[Tensor]:
-        return [param for param in self.params if param.grad is None]
 
     def drop_grads(self) -> None:
         for param in self.holders():

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, SupportsIndex, get_args
 
 from ._data import Position, Source
 from ._distributed.peers import PassStart, Peers
-from ._errors import AccumulationError, integer
+from ._errors import integer
 from ._feed import Feed
 from ._totals import Count, WindowCounts
 
@@ -96,7 +96,7 @@ class Turn:
     last: bool | None = False  # of its pass; None on a stream that has not been read ahead
     counts: WindowCounts | None = None  # of its window, under `wrap(totals=)`
 
-    contents: Any = None  # its arrays and its labels, in a run's first window
+    contents: Any = None  # its arrays, if its loss may be unreadable
     blocks: list[object] = field(default_factory=list)  # the keys of the models that have had one
     open_blocks: int = 0
     has_backward: bool = False
@@ -244,17 +244,11 @@ class Pass:
             counts.add_other_ranks(self.feed.ranks, peers.named_totals)
         return counts
 
-    def samples(self, turn: Turn) -> int:
-        """The current batch's samples. It raises if they cannot be counted."""
+    def samples(self, turn: Turn) -> int | None:
+        """The current batch's samples. If they cannot be counted, `turn.samples` says why."""
         if turn.samples is None:
             turn.samples = self.feed.count_samples(needed=True)
-        if not isinstance(turn.samples, int):
-            raise AccumulationError(
-                f"The samples in this batch cannot be counted: {turn.samples}. A wrong count would "
-                "weight the batch wrongly. Pass what the loss was averaged over: "
-                "micro.backward(loss, weight=n)."
-            )
-        return turn.samples
+        return turn.samples if isinstance(turn.samples, int) else None
 
     def is_last(self, global_step: int) -> bool:
         """Whether the current batch ends the pass. A stream may have to read ahead to say."""

@@ -12,7 +12,7 @@ from ._data import Source
 from ._distributed.peers import Peers
 from ._errors import AccumulationError
 from ._guards import blocks, gradients, steps
-from ._guards.advice import LONG_WINDOW, Advice
+from ._guards.advice import Advice
 from ._model import Model, Part
 from ._passes import Mark, Pass, Rule, Turn
 from ._scalers import Scalers
@@ -168,7 +168,7 @@ class Run:
         if previous is not None:
             self.finish_turn(previous.turn)
             keeps = is_same_training and (previous.carries() or self._can_go_on())
-            weight = sum(window.weight for window in self.gathering())
+            weight = sum(window.weight_so_far() for window in self.gathering())
             if self.peers.ranks is not None and not previous.is_finished():
                 keeps, weight = self.peers.agree_on_left_window(keeps, weight)
             if not _can_finish_window(pass_.feed.source, pass_.count):
@@ -275,8 +275,8 @@ class Run:
             raise AccumulationError(complaint)
         if model.replicas.adapters:
             blocks.check_settings_of_ranks(window)
-        if model.norms or turn.to_come + 1 >= LONG_WINDOW:
-            self.advice.check_model(window, turn)
+        if model.norms and (model.replicas.ranks or not turn.closing):
+            self.advice.check_batch_norm(model, one_batch=turn.closing)
         return window
 
     def other_loaders_windows(self) -> list[tuple[Window, Turn | None]]:
@@ -308,7 +308,6 @@ class Run:
         for window in self.windows.values():
             if turn is not None and window.closed_on is turn:
                 self.count_window(turn)
-                self.advice.labels = None
                 gradients.note_batch_left(window)
         if self.scalers.unsettled:
             self.scalers.settle_all()

@@ -29,7 +29,7 @@ BatchNorm: Any = nn.BatchNorm1d.__base__
 RunningNorm: Any = BatchNorm.__base__  # with InstanceNorm: the layers that may keep statistics
 
 _engine = getattr(torch.autograd.Variable, "_execution_engine", None)
-_storage_users: Any = getattr(torch._C, "_storage_Use_Count", None)  # not in all older builds
+storage_users: Any = getattr(torch._C, "_storage_Use_Count", None)  # not in all older builds
 _autograd_log = logging.getLogger("torch.autograd.graph")
 
 # Every batch maps these over all of a model, which a function in Python would make slow.
@@ -109,11 +109,11 @@ class Seeds:
         key = value, loss.dtype, loss.get_device()
         # The last one may now be the `.grad` of a scalar that was simply added to the loss, or a
         # hook may have changed it in place.
-        if key != self._key or self._seed._version or _storage_users(self._storage) != self._users:
+        if key != self._key or self._seed._version or storage_users(self._storage) != self._users:
             self._key, self._seed = None, torch.full_like(loss, value)
-            if _storage_users is not None and type(loss) is Tensor:
+            if storage_users is not None and type(loss) is Tensor:
                 self._storage = self._seed.untyped_storage()._cdata
-                self._users = _storage_users(self._storage)
+                self._users = storage_users(self._storage)
                 self._key = key
         return self._seed
 

@@ -3,6 +3,8 @@
 Between micro-batches `.grad` holds `scale / divisor * sum(weight * gradient)`. The divisor starts
 as a guess of the window's weight, and is made the true one just before the closing backward.
 When the guess was right, as it is for equal batches, `.grad` is never rescaled.
+
+A weight that was read from a loss on a device stays there until the window closes.
 """
 
 from __future__ import annotations
@@ -22,6 +24,8 @@ from ._errors import AccumulationError
 from ._metrics import Metric, Metrics
 from ._model import Model
 from ._passes import Turn
+from ._sums import LONG_WINDOW, OuterSums, fill_premade, own_new_gradients
+from ._tally import MESSAGES, Evidence, Reading, Tally
 from ._watches import LateBackward, Sizes, Stamps, Untouched, changes, reached, stamp
 
 # Under a scaler the guess is this much too large, so that a light batch early in a heavy window
@@ -43,7 +47,7 @@ class Term:
     """One checked loss, of a micro-batch or of a chunk, and its place in the window."""
 
     loss: Tensor
-    weight: float
+    weight: float | Tensor
     reduction: str
     weight_is_given: bool
     closing: bool
@@ -53,6 +57,13 @@ class Term:
     inputs: tuple[Tensor, ...] = ()
     metrics: dict[str, Metric] | None = None
     is_padding: bool = False  # it stands for no samples, and only keeps the ranks in step
+    # For reading the weight from the loss.
+    samples: int = 0  # 0 if they cannot be counted
+    is_called_a_mean: bool = False  # by `reduction=`
+    reading: Reading | None = None
+
+    def has_bare_metric(self) -> bool:
+        return any(metric.weight is None for metric in (self.metrics or {}).values())
 
 
 @dataclass(eq=False, slots=True)
@@ -70,7 +81,9 @@ class Window:
     closed_on: Turn | None = None
     lost: Lost = Lost.NO
     owes_error: bool = False  # it is lost, and nothing has said so to the loop
-    weight: float = 0.0  # this rank's so far, and all ranks' once it has closed
+    weight: float = 0.0  # all ranks', once it has closed
+    backwards: int = 0
+    tally: Tally = field(default_factory=Tally)
     batches: int = 0  # or chunks, that weigh anything
     reduction: str | None = None  # these two are set by the first such batch
     weights_given: bool | None = None
@@ -99,13 +112,15 @@ class Window:
 
     _divisor: float = 0.0  # 0: `.grad` holds nothing yet
     _headroom: int = field(init=False)
-    _own_weight: float = 0.0
+    _own_weight: float = 0.0  # without what is still on a device
+    _is_blind: bool = False  # some of its weight is on a device, or on other ranks
     _own_loss: Tensor | float = 0.0
     _loss_kind: tuple[torch.dtype, torch.device | str] = torch.float32, "cpu"
     _totals: Totals | None = None  # all ranks', once it has closed
     _metrics: Metrics | None = None
     _places_weighed: dict[int, bool] = field(default_factory=dict)  # under totals: all of each?
-    _fp32_sums: dict[Tensor, Tensor] = field(default_factory=dict)
+    _outer: OuterSums | None = None
+    _unreached: list[Tensor] | None = None  # the trained parameters that have no gradient as yet
     _scale_read: tuple[object, float] = None, 1.0  # the scale tensor's write count, and its value
     _weights: Sequence[tuple[Tensor, int]] = ()  # some parameters, and their write counts
     _untouched: Untouched | None = None  # from when its pass was left
@@ -122,33 +137,41 @@ class Window:
         model, loss, weight, closing = self.model, term.loss, term.weight, term.closing
         replicas = model.replicas
         self._count(term, turn)
-        if replicas.ranks is not None and not model.history.divisor_on_ranks:
-            self._agree_on_first_divisor(term)
+        self._is_blind |= isinstance(weight, Tensor) or replicas.ranks is not None
+        if self._is_blind and not model.history.blind_divisor:
+            if replicas.ranks is not None or not closing:
+                self._choose_first_divisor(term)
         if closing:
             self.close(turn)
-        elif replicas.ranks is not None:
-            self._divisor = self._divisor or model.history.divisor_on_ranks * self._headroom
+        elif self._is_blind:
+            self._divisor = self._divisor or model.history.blind_divisor * self._headroom
         elif self._own_weight * self._headroom > self._divisor * _SLACK:
             self._set_divisor(self._guess(term.to_come), self.scale)
 
+        # Seeding is cheaper than multiplying the loss, which adds to the graph.
         seed = None
-        if weight and not self.lost:
+        if isinstance(weight, Tensor):
+            if not self.lost and self._divisor:
+                seed = torch.full_like(loss, self.scale / self._divisor) * weight
+        elif weight and not self.lost:
             share = weight if self.reduction == "mean" else 1.0
-            # Seeding is cheaper than multiplying the loss, which adds to the graph.
             seed = model.seeds.like(loss, self.scale * share / self._divisor)
-        unreached = model.unreached() if model.history.has_premade_gradients else None
         self.stamps = self._untouched = None  # they hold gradients that autograd may replace
         if replicas.adapters:
             replicas.backward(loss, seed, term.retain_graph, term.inputs, model.params, closing)
         elif seed is not None:
             _torch.backward(loss, seed, term.retain_graph, term.inputs)
-        if unreached:
-            _give_own_memory(unreached)
 
+        self.backwards += 1
         if closing:
             self.finish_gradients()
-        elif self.options.sum_dtype is not None:
-            self._move_to_fp32_sums()
+        elif (
+            self._unreached is None
+            or self._unreached
+            or self.options.sum_dtype
+            or self.backwards >= LONG_WINDOW
+        ):
+            self._keep_gradients_safe()
         if replicas.adapters:
             replicas.after_backward(closing)
         self.take_stamps()
@@ -162,22 +185,43 @@ class Window:
             if self.scaler is not None:
                 self.scaler.scale(loss.detach())  # a scaler sets itself up at its first scale()
                 self.scale = self.scale_now()
+        if term.reading is not None:
+            self.tally.readings.append(term.reading)
         if term.metrics:
             self._metrics = self._metrics or Metrics()
-            self._metrics.add(term.metrics, weight)
+            by_samples = term.reading is not None and term.reduction == "mean"
+            self._metrics.add(
+                term.metrics, (weight > 0) * (term.samples or 1) if by_samples else weight
+            )
+        is_on_device = isinstance(weight, Tensor)
         if turn.counts is not None and not term.is_padding:
             so_far = self._places_weighed.get(turn.place, True)
-            self._places_weighed[turn.place] = so_far and weight > 0
-        if not weight:
+            self._places_weighed[turn.place] = so_far and (is_on_device or bool(weight))
+        if not (is_on_device or weight):
             return
         if term.is_first:
-            self.weight = self._own_weight = self._own_weight + weight
+            self._own_weight += 0.0 if isinstance(weight, Tensor) else weight
             self.batches += 1
             self.reduction, self.weights_given = term.reduction, term.weight_is_given
         # On the host a Python float is cheapest; on a device the sum must stay there.
         is_on_host = type(loss) is Tensor and loss.is_cpu
         value: Any = loss.tolist() if is_on_host else _torch.whole(loss.detach())
-        self._own_loss += value * (weight if self.reduction == "mean" else 1.0)
+        if isinstance(weight, Tensor):
+            self._own_loss += torch.where(weight > 0, value * weight, 0)
+        else:
+            self._own_loss += value * (weight if self.reduction == "mean" else 1.0)
+
+    def _keep_gradients_safe(self) -> None:
+        """In mid-window: from being overwritten, and from rounding later ones away."""
+        model, dtype = self.model, self.options.sum_dtype
+        unreached = model.trained() if self._unreached is None else self._unreached
+        self._unreached = own_new_gradients(unreached, model.premade)
+        if dtype is not None or self.backwards >= LONG_WINDOW:
+            self._outer = outer = self._outer or OuterSums()
+            if (dtype is not None or outer.is_due(self.backwards)) and outer.take(
+                model.holders(), dtype
+            ):
+                self._unreached, self.ends = None, ()
 
     def take_stamps(self) -> None:
         """Note the gradients and the weights, so that the guards can tell what the loop does."""
@@ -204,22 +248,31 @@ class Window:
             return wanted
         return self._divisor * _power_of_two(wanted / self._divisor)  # so nothing is rounded
 
-    def _agree_on_first_divisor(self, term: Term) -> None:
-        """The ranks must divide alike, as a backward may cross them, or be averaged over them.
+    def _choose_first_divisor(self, term: Term) -> None:
+        """A blind window goes by the last one's weight, which all ranks know alike.
 
-        Later windows go by the last one's weight. The first has to ask, but only fp16's narrow
-        range is worth that collective: elsewhere any number will do.
+        They must divide alike, as a backward may cross them, or be averaged over them. The first
+        window has to ask, but only fp16's narrow range is worth that: elsewhere any number will do.
         """
         model, divisor = self.model, 1.0
         if self.scaler or model.trains_dtype(torch.float16) or _torch.uses_fp16(term.loss):
+            self._read_devices()
             own = self._own_weight * (term.to_come + 1) if self.reduction == "mean" else 0.0
             divisor = model.replicas.largest(own) or 1.0
-        model.history.divisor_on_ranks = _power_of_two(divisor)
+        model.history.blind_divisor = _power_of_two(divisor)
+
+    def _read_devices(self) -> None:
+        if not self.tally.is_plain:
+            self._own_weight += self.tally.read_devices()
 
     def close(self, turn: Turn) -> None:
         """Put what has been gathered on its final scale, which takes the totals of all ranks."""
-        model, totals = self.model, self._own_totals(turn)
+        model = self.model
         replicas, history = model.replicas, model.history
+        self._read_devices()
+        totals = self._own_totals(turn)
+        if replicas.ranks is not None or not self.tally.is_plain:
+            totals = totals._replace(evidence=self.tally.evidence())
         self.closed_on = turn
         if self.scaler is not None:
             self.old_flags = _torch.overflow_flags(self.scaler)
@@ -234,18 +287,33 @@ class Window:
                 "makes no update. Give the backward every batch that has a number other than 0, "
                 "and filter samples before wrap() sees them."
             )
-        self._totals, self.weight = totals, totals.weight
+        self.weight = totals.weight
+        if totals.evidence is not None:
+            totals = self._judge(totals, totals.evidence)
+        self._totals = totals
         if totals.weight:
             scale = self.scale if self.scaler is None else self.scale_now()
             # The wrappers will divide by the number of ranks themselves.
             self._set_divisor(_true_divisor(totals) / replicas.size, scale)
-            if replicas.ranks is not None:  # a pass's short last window must not set it too low
+            if self._is_blind:  # a pass's short last window must not set it too low
                 following = _power_of_two(self._divisor)
-                history.divisor_on_ranks = max(following, history.divisor_on_ranks / 2)
+                history.blind_divisor = max(following, history.blind_divisor / 2)
         # DDP can average only what is in `.grad`, at the price of a second rounding.
-        if self._fp32_sums and replicas.reduces_whole_sum():
-            if self.has_chunks or not self.options.sync_every_batch:  # else they are averaged
-                self._move_to_grad()
+        if self._outer is not None:
+            is_averaged = self.options.sync_every_batch and not self.has_chunks
+            if self.options.sync_every_batch is False or (
+                replicas.reduces_whole_sum() and not is_averaged
+            ):
+                self._outer.give_back()
+
+    def _judge(self, totals: Totals, evidence: Evidence) -> Totals:
+        """Raise unless the weights that were read are exact, and settle what `x * 0` weighs."""
+        is_split = self.batches > 1 or self.model.replicas.ranks is not None
+        if is_split and not self.lost and (refusal := evidence.verdict()):
+            self.lose()
+            raise AccumulationError(MESSAGES[refusal])
+        divisor, self.weight = evidence.weights(totals.weight)
+        return totals._replace(weight=divisor)
 
     def _own_totals(self, turn: Turn | None = None) -> Totals:
         if self.reduction is None:
@@ -266,7 +334,7 @@ class Window:
             factor = self._divisor / divisor
             if scale != self.scale:  # another loader shares the scaler, and has updated it
                 factor *= scale / self.scale
-            _torch.rescale([*self.model.grads(), *self._fp32_sums.values()], factor)
+            _torch.rescale([*self.model.grads(), *self._outer_sums().values()], factor)
         self._divisor, self.scale = divisor, scale
 
     def scale_now(self) -> float:
@@ -278,37 +346,45 @@ class Window:
             self._scale_read = writes, scaler.get_scale()
         return self._scale_read[1]
 
-    # Sums in fp32
-
-    def _move_to_fp32_sums(self) -> None:
-        for param in self.model.params:
-            if (grad := param.grad) is not None and grad.dtype in _torch.HALVES:
-                total = self._fp32_sums.get(param)
-                self._fp32_sums[param] = grad.float() if total is None else total.add_(grad)
-                param.grad = None
-
-    def _move_to_grad(self) -> None:
-        while self._fp32_sums:
-            param, total = self._fp32_sums.popitem()
-            param.grad = (total if param.grad is None else total.add_(param.grad)).to(param.dtype)
+    def _outer_sums(self) -> dict[Tensor, Tensor]:
+        return {} if self._outer is None else self._outer.sums
 
     def finish_gradients(self) -> None:
         """Leave the closed window's gradient in `.grad`, or nothing if it makes no update."""
-        if self._fp32_sums:
-            self._move_to_grad()
+        if self._outer is not None:
+            self._outer.give_back()
         if self.lost or not self.weight:
             self.model.drop_grads()
+        if self.model.premade:
+            fill_premade(self.model.premade)
 
     # What it holds
 
     def loss(self) -> Tensor:
         """This rank's so far, and all ranks' once it has closed."""
         totals = self._totals or self._own_totals()
-        loss = totals.loss / (_true_divisor(totals) or 1)
+        loss: Any
+        divisor: Any = _true_divisor(totals)
+        if self._totals is None and (on_device := self.tally.weights_on_device()):
+            divisor = sum(on_device, divisor)
+            loss = torch.where(divisor > 0, totals.loss / divisor, 0)
+        else:
+            loss = totals.loss / (divisor or 1)
         dtype, device = self._loss_kind
         if isinstance(loss, Tensor):
             return loss.to(device, dtype)
         return torch.full((), loss, dtype=dtype, device=device)  # a copy would make the host wait
+
+    def weight_so_far(self) -> float:
+        """This rank's, and all ranks' once it has closed. It may have to wait for the device."""
+        if self._totals is not None:
+            return self.weight
+        self._read_devices()
+        return (
+            self._own_weight
+            if self.tally.is_plain
+            else self.tally.evidence().weights(self._own_weight)[1]
+        )
 
     def metrics(self) -> dict[str, Tensor]:
         """This rank's so far, and all ranks' once it has closed."""
@@ -319,7 +395,7 @@ class Window:
         return self.begun and self.closed_on is None
 
     def has_gradient(self) -> bool:
-        return self.weight > 0 and not self.lost
+        return not self.lost and (self.batches if self._totals is None else self.weight) > 0
 
     def is_unsplit(self) -> bool:
         """Whether it is one batch on one process, so that any gradient is right by itself."""
@@ -347,8 +423,8 @@ class Window:
         if self.stamps is None or changes(self.stamps) or self._were_all_written():
             return
         trained = self.model.trained()
-        # `zero_grad` does not reach fp32 sums or FSDP's, so these zeros are there to show it.
-        for param in trained if self.model.replicas.is_sharded() else self._fp32_sums:
+        # `zero_grad` does not reach outer sums or FSDP's, so these zeros are there to show it.
+        for param in trained if self.model.replicas.is_sharded() else self._outer_sums():
             if param.grad is None:
                 param.grad = torch.zeros_like(param)
         self.take_stamps()
@@ -393,7 +469,7 @@ class Window:
         """Its gradients cannot be trusted. The rest of its batches add nothing."""
         self.owes_error |= owes_error and not self.lost
         self.begun, self.lost = True, self.lost or why
-        self._fp32_sums.clear()
+        self._outer = None
         self.release()
         self.model.drop_grads()
 
@@ -409,18 +485,3 @@ def _true_divisor(totals: Totals) -> float:
 
 def _power_of_two(at_least: float) -> float:
     return 2.0 ** math.ceil(math.log2(at_least))
-
-
-def _give_own_memory(params: list[Tensor]) -> None:
-    """Copy the gradients that autograd has just adopted, in a loop that came with gradients.
-
-    A graphed backward returns the same memory on every replay, and autograd adopts it as `.grad`
-    if that is None. torch's remedy is `p.grad = torch.zeros_like(p)` before training. But we start
-    each window from None, so that unused parameters stay unused.
-    """
-    new = [(param, grad) for param in params if type(grad := param.grad) is Tensor]
-    if dense := [(param, grad) for param, grad in new if grad.layout is torch.strided]:
-        copies = [torch.empty_like(grad) for _, grad in dense]
-        torch._foreach_copy_(copies, [grad for _, grad in dense])
-        for (param, _), copy in zip(dense, copies, strict=True):
-            param.grad = copy

@@ -62,7 +62,7 @@ def check(
         collate_fn: Makes a batch from a list of samples; by default torch's own.
     """
     # These rest on private parts of torch. If one of those moves, only `check` should fail.
-    from .diagnosis import explain, split_error, tolerance_for
+    from .diagnosis import explain, refusal_of, split_error, tolerance_for
     from .trials import Trial, frozen_base
 
     size, items = integer("batch_size", batch_size), _as_list(samples)
@@ -70,9 +70,14 @@ def check(
     trial = Trial(_checked(model), loss_fn, micro_batches, collate_fn or default_collate)
     with frozen_base(trial.model, lambda base: replace(trial, base=base).whole()) as base:
         trial = replace(trial, base=base)
+        refusal = refusal_of(trial)
+        trial = replace(trial, counts_samples=bool(refusal))
         error, tolerance = split_error(trial), tolerance_for(trial)
-        ok = error <= tolerance
-        causes, remark = ({}, "") if ok else explain(trial, tolerance)
+        causes, remark = ({}, "") if error <= tolerance else explain(trial, tolerance)
+    ok = error <= tolerance and not refusal
+    if refusal:  # which says more than a fit of the weights can
+        causes = {c: text for c, text in causes.items() if c not in ("weight", "coupled_loss")}
+        causes, remark = causes | refusal, ""
     headline = (
         f"{len(items)} samples in micro-batches of {size} {'match' if ok else 'differ from'} the "
         f"big batch: relative error {error:.1e}, tolerance {tolerance:.0e}."

@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._errors import AccumulationError
 from .._norms import BATCH_NORM_REMEDY, listed
+from .._tally import MESSAGES, Refusal
 from .trials import Trial, model_in_float64
 
 # Coarsest first. Each is well above what rounding gives a correct model with a short window.
 _TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4, torch.float64: 1e-9}
+_NO_WEIGHT_HELPS = Refusal.SEVERAL_DENOMINATORS, Refusal.SUM_BESIDE_MEAN, Refusal.NO_MEAN
 _FIT_COORDINATES = 1 << 16  # of each micro-batch's gradient, kept for fitting weights
 
 
@@ -48,6 +51,18 @@ def _rounds_like_tf32(trial: Trial) -> bool:
         return False
     rounding = _distance(trial.whole(scale=0.7).gradient, trial.whole().gradient)
     return _TOLERANCES[torch.float32] / 10 < rounding < _TOLERANCES[torch.float16]
+
+
+def refusal_of(trial: Trial) -> dict[str, str]:
+    """The cause and its text, if `backward` refuses to weigh these losses."""
+    try:
+        trial.split()
+    except AccumulationError as error:
+        if str(error) not in MESSAGES.values():
+            raise
+        is_coupled = str(error) in (MESSAGES[each] for each in _NO_WEIGHT_HELPS)
+        return {"coupled_loss" if is_coupled else "weight": f"micro.backward raises: {error}"}
+    return {}
 
 
 def explain(trial: Trial, tolerance: float) -> tuple[dict[str, str], str]:

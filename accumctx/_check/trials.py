@@ -10,7 +10,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +60,7 @@ class Trial:
     freeze_norms: bool = False  # BatchNorm acts as in eval() mode
     double_inputs: bool = False  # batches are cast to float64, and so is the base at each use
     sum_dtype: torch.dtype | None = None
+    counts_samples: bool = False  # for a loss that `backward` refuses to weigh
 
     def whole(self, samples: list[Any] | None = None, *, scale: float = 1.0) -> Outcome:
         """Run `samples`, or else all of them, as one batch in plain PyTorch.
@@ -73,19 +74,35 @@ class Trial:
 
     def split(self) -> Tensor:
         """The gradient through accumctx."""
-        loader = wrap(self.micro_batches, len(self.micro_batches))
-        loader._run.peers.ignores_other_processes = True
-        with self._conditions() as (compute, _), warnings.catch_warnings():
-            warnings.simplefilter("ignore", AccumulationWarning)
-            for samples in loader:
-                with accumulate(self.model, loader, sum_dtype=self.sum_dtype) as micro:
-                    micro.backward(*compute(samples))
-            return self._gradient()
+        return self._accumulate()[0]
 
     def weights(self) -> list[float]:
         """The weight that each micro-batch is given."""
-        with self._conditions() as (compute, _):
-            return [compute(samples)[1] for samples in self.micro_batches]
+        return self._accumulate()[1]
+
+    def _accumulate(self) -> tuple[Tensor, list[float]]:
+        loader, weights = wrap(self.micro_batches, len(self.micro_batches)), []
+        run = loader._run
+        run.peers.ignores_other_processes = True
+
+        def collate(samples: list[Any]) -> Any:
+            batch = self.collate_fn(samples)
+            assert run.training is not None
+            assert run.training.turn is not None
+            run.training.turn.samples = len(samples)  # as if the loader had yielded this batch
+            run.advice.keep_labels(run.training.turn, batch)
+            return batch
+
+        with replace(self, collate_fn=collate)._conditions() as (compute, _):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", AccumulationWarning)
+                for samples in loader:
+                    with accumulate(self.model, loader, sum_dtype=self.sum_dtype) as micro:
+                        loss, weight = compute(samples)
+                        is_counted = weight is None and self.counts_samples
+                        micro.backward(loss, len(samples) if is_counted else weight)
+                        weights.append(float(micro._weight or 0))
+            return self._gradient(), weights
 
     def observe(self) -> Observation:
         """Watch a forward of the big batch."""
@@ -113,7 +130,7 @@ class Trial:
     @contextmanager
     def _conditions(
         self, *, observe: bool = False
-    ) -> Iterator[tuple[Callable[[list[Any]], tuple[Tensor, float]], Observer]]:
+    ) -> Iterator[tuple[Callable[[list[Any]], tuple[Tensor, float | None]], Observer]]:
         """Set the conditions up, and afterwards put back everything that a run can change."""
         observer, devices = Observer(self.pin_randomness), self.devices
         with ExitStack() as undo:
@@ -132,14 +149,14 @@ class Trial:
                     param.grad = None
                     borrowed.add(param)
 
-            def compute(samples: list[Any]) -> tuple[Tensor, float]:
+            def compute(samples: list[Any]) -> tuple[Tensor, float | None]:
                 if self.pin_randomness:
                     _randomness.seed(self.seed, devices)
                     reset_model()
                 batch = self.collate_fn(list(samples))
                 if self.double_inputs:
                     batch = batch_in_float64(batch)
-                loss, weight = _unpack(self.loss_fn(self.model, batch), len(samples))
+                loss, weight = _unpack(self.loss_fn(self.model, batch))
                 borrow(leaves_of(loss))  # the loss may have parameters of its own
                 return loss, weight
 
@@ -152,13 +169,13 @@ class Trial:
             yield compute, observer
 
 
-def _unpack(result: Any, samples: int) -> tuple[Tensor, float]:
+def _unpack(result: Any) -> tuple[Tensor, float | None]:
     loss, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
         raise TypeError(
             f"loss_fn must return a scalar that requires grad, or (loss, weight), got {loss!r}."
         )
-    return loss, samples if weight is None else as_weight(weight)
+    return loss, None if weight is None else as_weight(weight)
 
 
 def _freeze_norms(model: nn.Module, undo: ExitStack) -> None:

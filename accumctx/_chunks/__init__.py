@@ -180,10 +180,10 @@ class ChunkedBlock:
         ranks = self._replicas.ranks
         if self._gathered_weight is None:
             return term
-        self._gathered_weight = term.weight  # for a further loss
+        self._gathered_weight = float(term.weight)  # for a further loss
         if ranks is None:
             return term
-        weights = ranks.gather_number(Occasion.WEIGHING_GATHERED_ROWS, term.weight)
+        weights = ranks.gather_number(Occasion.WEIGHING_GATHERED_ROWS, float(term.weight))
         if len(set(weights)) > 1:
             raise AccumulationError(
                 f"After all_gather() the ranks gave different weights ({ranks.describe(weights)}), "

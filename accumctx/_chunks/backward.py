@@ -5,10 +5,10 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import _randomness
 from .._arguments import as_chunk_result
@@ -58,7 +58,8 @@ class ChunkedBackward:
         if self._replicas.is_sharded():  # every forward holds collectives, so all need as many
             count = int(self._replicas.largest(count, Occasion.COUNTING_CHUNKS))
         window, turn = self._window, self._turn
-        self._advice.check_chunks(window.model, turn, self._cutter.batch, count)
+        if count > 1:
+            self._advice.check_batch_norm(window.model)
         # A rank with several chunks keeps fp32 sums of its own, so one with one chunk must too.
         window.has_chunks = True
         for number in range(count):
@@ -80,9 +81,10 @@ class ChunkedBackward:
         if is_repeat or self._turn.filler:
             weight, metrics = 0.0, weighed(metrics, 0.0)
         term = Term(loss, weight, self._reduction, given is not None, closing, to_come)
-        self._add(replace(term, metrics=metrics, is_padding=is_repeat))
+        term.metrics, term.is_padding, term.samples = metrics, is_repeat, len(rows)
+        self._add(term)
         self.has_added = True
-        if statistics is not None and not weight:
+        if statistics is not None and not isinstance(term.weight, Tensor) and not term.weight:
             statistics.restore()
 
     # chunk_size="auto"

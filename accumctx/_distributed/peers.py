@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._errors import AccumulationError
+from .._tally import Evidence, merged
 from .._torch import rate_of, world
 from .named import NO_METRICS, MetricSums, NamedMetrics, NamedNumbers
 from .ranks import SAME_PLACE, SAME_STEPS, Occasion, Ranks
@@ -71,6 +72,7 @@ class Totals(NamedTuple):
     loss: Tensor | float  # the sum of weight * loss, or of the losses if they are sums
     left_out: bool = False  # something that `wrap(totals=)` has counted is not in it
     metrics: MetricSums | None = None
+    evidence: Evidence | None = None  # of the weights that were read from losses
 
 
 class WindowEnd(NamedTuple):
@@ -88,6 +90,7 @@ class WindowEnd(NamedTuple):
     updates: int = 0
     rate: float = 0.0
     weight: float = 0.0
+    evidence: Evidence = Evidence()
     loss: Tensor | float = 0.0
 
 
@@ -172,6 +175,7 @@ class Peers:
                 weighing=own.weighing,
                 metrics_code=self._named_metrics.code(metrics),
                 weight=own.weight,
+                evidence=own.evidence or Evidence(),
                 # Where the weights meet on the CPU, taking the loss there would wait for it.
                 loss=own.loss if ranks.accelerator is None else 0.0,
             )
@@ -182,6 +186,7 @@ class Peers:
             weight=math.fsum(end.weight for end in ends),
             loss=sum(end.loss for end in ends),
             left_out=any(end.left_out for end in ends),
+            evidence=merged([end.evidence for end in ends]),
         )
         if ranks.accelerator is not None:
             loss = torch.zeros((), dtype=torch.float64, device=ranks.accelerator)
@@ -215,7 +220,10 @@ class Peers:
         # A rate that is a tensor may be on a device, and reading it would make the host wait.
         mine = mine._replace(updates=self.updates, rate=rate if isinstance(rate, float) else 0.0)
         self.updates = 0
-        ends = self.ranks.gather(Occasion.CLOSING_A_WINDOW, mine)
+        *fields, evidence, loss = mine
+        rows = self.ranks.gather_numbers(Occasion.CLOSING_A_WINDOW, [*fields, *evidence, loss])
+        cut = len(fields)
+        ends = [WindowEnd._make([*row[:cut], Evidence._make(row[cut:-1]), row[-1]]) for row in rows]
         _check_ends(self.ranks, ends)
         return ends
 

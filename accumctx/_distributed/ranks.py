@@ -91,7 +91,7 @@ class Ranks:
         """Every rank's `number`, in rank order."""
         return [row[0] for row in self._gather_rows(occasion, [number])]
 
-    def gather_numbers(self, occasion: Occasion, numbers: Sequence[float]) -> list[list[float]]:
+    def gather_numbers(self, occasion: Occasion, numbers: Sequence[Any]) -> list[list[float]]:
         """Every rank's `numbers`, of which all have as many. A long list takes several rounds."""
         rows: list[list[float]] = [[] for _ in self.members]
         for start in range(0, len(numbers), _WIDTH - 2):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -18,18 +18,15 @@ from .._errors import warn
 from .._model import Model
 from .._norms import BATCH_NORM_REMEDY, batch_norms, listed
 from .._passes import Turn
-from .._torch import HALVES, leaves_of, rate_of
+from .._torch import leaves_of, rate_of
 from .._window import Term, Window
-from .labels import LabelWatch
-
-LONG_WINDOW = 32  # micro-batches; a bf16 sum of this many is about 0.6% off
 
 
 class Advice:
     """Remembers what has been said, and the little that it needs in order to know what to say."""
 
     def __init__(self) -> None:
-        self.labels: LabelWatch | None = LabelWatch()  # until the run's first window has closed
+        self.needs_labels = True  # unless the latest loss was read, or came with a weight
         self.idle_rests = 0
         self.heard_from: set[int] = set()  # the ids of optimizers whose step has fired a hook
         self.rates: dict[int, Any] = {}  # as last seen, by the id of the optimizer
@@ -44,20 +41,6 @@ class Advice:
 
     # The model
 
-    def check_model(self, window: Window, turn: Turn) -> None:
-        """At the start of a window."""
-        model, batches = window.model, turn.to_come + 1
-        if model.norms and (model.replicas.ranks or not turn.closing):
-            self.check_batch_norm(model, one_batch=turn.closing)
-        if batches >= LONG_WINDOW and window.options.sum_dtype is None:
-            if "half" not in self._topics and model.trains_dtype(*HALVES):
-                self._warn_once(
-                    "half",
-                    f"The gradients of {batches} micro-batches are being summed in bf16 or fp16, "
-                    "where rounding loses the later ones. Pass "
-                    "accumulate(..., sum_dtype=torch.float32).",
-                )
-
     def check_batch_norm(self, model: Model, *, one_batch: bool = False) -> None:
         if not model.norms or (topic := f"batch norm {id(model.norms[0])}") in self._topics:
             return
@@ -69,13 +52,12 @@ class Advice:
                 "own statistics, so the result depends on the split. " + BATCH_NORM_REMEDY,
             )
 
-    def check_chunks(self, model: Model, turn: Turn, batch: Any, count: int) -> None:
-        """The losses of this block will be of `count` chunks of `batch`."""
-        if count > 1:
-            self.check_batch_norm(model)
-        if self.labels is not None:
-            is_split = count > 1 or turn.steps > 1 or model.replicas.size > 1
-            turn.contents = (arrays_in(batch), {}) if is_split else None
+    def warn_of_batch_statistic(self) -> None:
+        self._warn_once(
+            "statistic",
+            "A term of the loss is a function of its batch's means, as a router's balance loss is. "
+            "It is weighted with the main term, which is exact, but itself depends on the split.",
+        )
 
     def check_batch_is_its_window(self, turn: Turn) -> None:
         if turn.micro_step or not turn.closing:
@@ -105,12 +87,13 @@ class Advice:
                 "micro-batch sees its new weights and the earlier ones saw the old, so the result "
                 "depends on the split. Call both micro.step() after both micro.backward().",
             )
-        is_default = term.reduction == "mean" and not (term.weight_is_given or turn.filler)
-        if self.labels is not None and is_default and term.is_first:
-            if "labels" not in self._topics and (message := self.labels.look(turn)):
-                self._warn_once("labels", message)
 
     # The data
+
+    def keep_labels(self, turn: Turn, batch: Any) -> None:
+        """As the batch is read, since the loop may pop them or move them to a device."""
+        with suppress(Exception):  # a batch that cannot be looked into is no reason to stop a loop
+            turn.contents = arrays_in(batch)
 
     def check_sampler_padding(self, loader: Any) -> None:
         for sampler in samplers(loader):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from torch import Tensor
+
 from .._data import PlannedSource
 from .._distributed import Reduced
 from .._errors import AccumulationError
@@ -107,7 +109,7 @@ def check_settings_of_ranks(window: Window) -> None:
 
 
 def check_weighing(window: Window, term: Term) -> None:
-    if not term.weight or window.reduction is None:
+    if window.reduction is None or ((term.weight_is_given or term.is_first) and not term.weight):
         return
     if term.reduction != window.reduction:
         raise AccumulationError(
@@ -116,21 +118,20 @@ def check_weighing(window: Window, term: Term) -> None:
         )
     if term.is_first and term.weight_is_given != window.weights_given:
         raise AccumulationError(
-            "This window mixes given and omitted weights, which would weigh tokens against "
-            "samples. Pass weight= for every micro-batch or for none: for all, unless each loss "
-            "is a mean over its samples. weight=0 is always allowed."
+            "This window mixes given and omitted weights, which may be in different units. Pass "
+            "weight= for every micro-batch or for none. weight=0 is always allowed."
         )
 
 
 def check_further_backward(
-    window: Window, term: Term, first_weight: float, outsiders: Outsiders
+    window: Window, term: Term, first_weight: float | Tensor, outsiders: Outsiders
 ) -> None:
     if any(adapter.reduces_one_backward for adapter in window.model.replicas.adapters):
         raise AccumulationError(
             "DDP reduces only the first backward after a forward, so a second would leave the "
             "ranks with different gradients. Add the losses up: micro.backward(loss_a + loss_b)."
         )
-    if term.weight != first_weight:
+    if term.weight_is_given and term.weight != first_weight:
         raise AccumulationError(
             f"The losses of one block share one weight, but got weight={term.weight:g} after "
             f"{first_weight:g}. If they are over the same samples, pass the same weight=, or leave "

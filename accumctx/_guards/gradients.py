@@ -101,7 +101,6 @@ def check_starts_from_zero(window: Window, loss: Tensor | None) -> None:
             if param.grad is not None and has_values(param.grad):
                 name = model.name(param)
                 fail(window, f"{name} has a gradient that no micro.backward made, {_FOREIGN}")
-        history.has_premade_gradients = True
         model.drop_grads()
     if loss is None:
         return

@@ -1,0 +1,96 @@
+"""The memory in which a window's gradients are summed, where autograd's own `.grad` will not do."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from ._torch import HALVES, storage_users
+
+LONG_WINDOW = 32  # backwards; a bf16 sum of this many is about 0.6% off
+_SHORTEST_RUN = 16
+
+
+class OuterSums:
+    """Second sums for bf16 and fp16 gradients, as a large sum rounds a small addend away."""
+
+    def __init__(self) -> None:
+        self.sums: dict[Tensor, Tensor] = {}
+        self._moves = 0
+        self._due = LONG_WINDOW
+
+    def is_due(self, backwards: int) -> bool:
+        """With no `sum_dtype`. The runs grow, so that neither sum has many more addends."""
+        if backwards < self._due:
+            return False
+        self._moves += 1
+        self._due += max(_SHORTEST_RUN, self._moves)
+        return True
+
+    def take(self, params: Iterable[Tensor], dtype: torch.dtype | None) -> bool:
+        """Move these gradients here. Returns whether there were any."""
+        halves = [p for p in params if p.grad is not None and p.grad.dtype in HALVES]
+        for param in halves:
+            grad, total = param.grad, self.sums.get(param)
+            assert grad is not None
+            # A copy, as the gradient may be a view of one of DDP's buckets.
+            self.sums[param] = (
+                grad.to(dtype or grad.dtype, copy=True) if total is None else total.add_(grad)
+            )
+            param.grad = None
+        return bool(halves)
+
+    def give_back(self) -> None:
+        while self.sums:
+            param, total = self.sums.popitem()
+            param.grad = (total if param.grad is None else total.add_(param.grad)).to(param.dtype)
+
+
+def own_new_gradients(unreached: list[Tensor], premade: Mapping[Tensor, Tensor]) -> list[Tensor]:
+    """Copy the gradients that autograd has just adopted, if anything else uses their memory.
+
+    A graphed backward returns the same memory on every replay, and `a.t() + b.t()` gives both
+    parameters one buffer. Returns those of `unreached` that still have no gradient.
+    """
+    # Inductor's graphs hold their memory weakly, so that no count shows them.
+    copies_all = storage_users is None or "torch._inductor.cudagraph_trees" in sys.modules
+    left = []
+    for param in unreached:
+        if (grad := param.grad) is None:
+            left.append(param)
+        elif type(grad) is Tensor and not grad.is_sparse and grad._base is None:
+            if premade and _move_to_premade(param, premade):
+                continue
+            if copies_all or storage_users(grad.untyped_storage()._cdata) > _SOLE_USER:
+                param.grad = grad.clone()
+    return left
+
+
+_SOLE_USER = 2  # the gradient, and the object through which we ask
+
+
+def fill_premade(premade: Mapping[Tensor, Tensor]) -> None:
+    """Leave a closed window's gradient in the memory that the loop made for it.
+
+    A captured optimizer step reads that memory, whatever `.grad` is.
+    """
+    for param, memory in premade.items():
+        if param.grad is None:
+            memory.zero_()
+        else:
+            _move_to_premade(param, premade)
+
+
+def _move_to_premade(param: Tensor, premade: Mapping[Tensor, Tensor]) -> bool:
+    grad, memory = param.grad, premade.get(param)
+    if grad is None or memory is None or _form(grad) != _form(memory):  # it has been moved or cast
+        return False
+    param.grad = memory.copy_(grad)
+    return True
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return type(tensor), tensor.layout, tensor.device, tensor.dtype, tensor.shape
