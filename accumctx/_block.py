@@ -172,6 +172,11 @@ class MicroBatch:
             run.count_window(turn)
         elif self._weight is None and kind is not None:  # it added nothing, so it may be retried
             turn.blocks.remove(window.model.key)
+            if (explained := pass_.feed.explain(error)) is not None:
+                replicas = window.model.replicas
+                if turn.closing and replicas.ranks and not replicas.is_sharded():
+                    run.peers.give_up(turn.steps, turn.place, window.model.serial)
+                raise explained from error
         elif self._weight is None:
             gradients.check_untouched(window, closing=turn.closing)
             if turn.closing:

@@ -7,7 +7,8 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from ._batches import PLAIN
-from ._data import END, Failure, Position, Source, SourceState
+from ._batches.contents import checksum
+from ._data import END, Failure, Position, Source, SourceState, loaders
 from ._data.stateful import StatefulSource
 from ._distributed.peers import PassExtent
 from ._distributed.ranks import Occasion, Ranks
@@ -18,12 +19,13 @@ from ._torch import world
 class Feed:
     """Reads a source for a pass."""
 
-    def __init__(self, source: Source, known_length: int) -> None:
+    def __init__(self, source: Source, known_length: int, *, reads_windows: bool) -> None:
         self.batch = END  # the one last taken
         self.is_filler = False
         self.ranks: Ranks | None = None  # once they have met
         self._known_length = known_length  # what some rank has at least, by a checkpoint or a poll
         self._set_length(source.length())
+        self._reads_windows = reads_windows
         self._first_shared_place = 0
         self._has_peers = world()[1] > 1
         self._window_end: tuple[SourceState | None, bool] | None = None
@@ -52,6 +54,9 @@ class Feed:
         if self.ranks is None:  # a sampler that packs its batches anew may have changed it
             self._set_length(reader.length)
         reader.expect(self.own_length)
+        is_read_ahead = self._reads_windows or self.own_length is None
+        if is_read_ahead and loaders.may_reuse_memory(self.source.loader):
+            reader.keep_copies()
         if position is not None and position.begun:
             return position
         return Position(reader.start_state or reader.snapshot())
@@ -88,8 +93,10 @@ class Feed:
 
     # Batches
 
-    def take(self, place: int) -> bool:
+    def take(self, place: int, *, is_evaluation: bool) -> bool:
         """Move to the next batch, and say whether there was one."""
+        # An evaluation may gather the ranks' batches, and then needs them to be of one size.
+        self._reader.keeps_repeats = is_evaluation
         batch = self._reader.take()
         if batch is END:
             self._check_length()
@@ -97,8 +104,8 @@ class Feed:
                 return False
         elif self._has_peers and self._spare is END and not self.source.plans_filler:
             self._spare = END if type(batch) is Failure else _copied(batch)
-        self.is_filler = batch is END
-        self.batch = self._filler() if self.is_filler else batch
+        self.is_filler = batch is END or self._reader.is_filler
+        self.batch = self._filler() if batch is END else batch
         self._window_end, self._snapshot_is_due = None, False
         return True
 
@@ -106,7 +113,7 @@ class Feed:
         """Move to the next batch of an earlier pass, whose length is not this one's."""
         batch = self._reader.take()
         self.batch = self._filler() if batch is END else batch
-        self.is_filler = batch is END or (self.source.plans_filler and self.note.filler)
+        self.is_filler = batch is END or self._reader.is_filler
 
     def _filler(self) -> Any:
         if self._spare is END:  # this rank resumed with no batch left
@@ -136,13 +143,9 @@ class Feed:
 
     def read_window(self, place: int, batches_to_come: int) -> list[tuple[int, Any]]:
         """The batch last taken and the rest of its window, by place, without filler."""
-        plans_filler = self.source.plans_filler
-        window = [(self.batch, self.note), *self._reader.read_window(self.batch, batches_to_come)]
-        return [
-            (place + n, batch)
-            for n, (batch, note) in enumerate([] if self.is_filler else window)
-            if type(batch) is not Failure and not (plans_filler and note.filler)
-        ]
+        is_real = not self.is_filler and type(self.batch) is not Failure
+        window = [(0, self.batch)] * is_real + self._reader.read_ahead(batches_to_come)
+        return [(place + distance, batch) for distance, batch in window]
 
     def count_samples(self, *, needed: bool = False) -> int | str | None:
         """The samples in the batch last taken, or why they cannot be counted.
@@ -160,6 +163,29 @@ class Feed:
             return f"looking into it raised {error!r}"
         return count
 
+    # Samples that would count twice
+
+    def check_repeats(self) -> None:
+        """The pass is being trained on."""
+        if (repeats := self._reader.repeats) is not None and repeats.refusal is not None:
+            raise AccumulationError(repeats.refusal)
+
+    def first_batch_checksum(self) -> int:
+        """For the ranks to compare, if nothing says that they read different data; else 0."""
+        # The spare is that batch as it was before the loop could change it.
+        return checksum(self._spare) if loaders.has_default_sampler(self.source.loader) else 0
+
+    def explain(self, error: BaseException) -> AccumulationError | None:
+        """A better error, if the loop's came of cutting the batch last taken down to one row."""
+        reader = self._reader
+        is_one_row = reader is not None and reader.real_samples.get(reader.taken) == 1
+        if not (is_one_row and "more than 1 value per channel" in str(error)):
+            return None
+        return AccumulationError(
+            "Without the samples that are repeated to even out the ranks, this rank's last batch "
+            f"has one row, which BatchNorm refuses in training mode. {reader.repeats.remedy}"
+        )
+
     # The end of the pass
 
     def join(self, ranks: Ranks, extent: PassExtent) -> None:
@@ -175,7 +201,7 @@ class Feed:
         """Whether this rank has a further batch. A stream is read ahead to find out."""
         if self._snapshot_is_due:
             self._take_snapshot()
-        return bool(self._reader.has_more(self.batch))
+        return bool(self._reader.has_more())
 
     def stream_ends(self, place: int, *, read_ahead: bool) -> bool | None:
         """Whether the batch last taken is a stream's last; None if that was not looked into."""

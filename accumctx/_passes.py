@@ -118,7 +118,8 @@ class Pass:
         # Where the unfinished window began. Only a load seeks: any other pass starts afresh.
         self.window_start = start if start.loaded else start._replace(position=None)
         position = self.window_start.position
-        self.feed = Feed(source, position.known_length if position else 0)
+        known_length = position.known_length if position else 0
+        self.feed = Feed(source, known_length, reads_windows=count is not None)
         self.turn: Turn | None = None
         self.windows_before = global_step
         self.windows_cut = 0
@@ -160,7 +161,7 @@ class Pass:
             # A short rank must reach one block to learn whether the others can fill the window.
             if not feed.may_be_longer_elsewhere(place):
                 return None
-        if not feed.take(place):
+        if not feed.take(place, is_evaluation=previous is not None and not self.is_training):
             return None
         # Counted now, as the loop may pop from the batch or reshape it before its backward.
         turn = Turn(place, micro_step, steps, feed.is_filler, feed.count_samples())
@@ -210,7 +211,7 @@ class Pass:
         feed = self.feed
         if feed.source.plans_filler:  # a WindowSampler has left a note on each batch
             plan = feed.note
-            turn.micro_step, turn.steps, turn.filler = plan.micro_step, plan.steps, plan.filler
+            turn.micro_step, turn.steps = plan.micro_step, plan.steps
             turn.to_come = plan.steps - plan.micro_step - 1
             turn.closing = turn.to_come == 0
             turn.last = turn.closing and plan.in_last_window
@@ -295,6 +296,7 @@ class Pass:
             self.windows_before,
             turn.place - turn.micro_step,
             turn.place,
+            0 if self.windows_before else feed.first_batch_checksum(),
             *feed.source.fingerprint(self.window_start.position),
         )
         feed.join(peers.ranks, peers.start_pass(mine, feed.own_length, rule.total_steps))

@@ -162,6 +162,7 @@ class Run:
             raise AccumulationError(blocks.OVERTAKEN)
         self.thread = threading.get_ident()
         thread, _ = self.visitors.pop(pass_, (self.thread, None))
+        pass_.feed.check_repeats()
         blocks.check_not_read_ahead(pass_, in_another_thread=thread != self.thread)
 
         previous, keeps, is_losing = self.training, False, False
@@ -224,7 +225,6 @@ class Run:
         is_same = model.history.generation == self.generation
         has_window = self._train_on(pass_, is_same and options == self.windows[model.key].options)
         blocks.check_sampler_is_local(pass_, model)
-        self.advice.check_sampler_padding(pass_.feed.source.loader)
         if not has_window or pass_.first_end is None:
             return None
         skipped, pass_.window_start = pass_.first_end

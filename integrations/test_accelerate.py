@@ -1,6 +1,7 @@
 """Accelerate prepares the objects, and accumctx accumulates. Each case runs on 1 and 2 ranks."""
 
 import copy
+import itertools
 import os
 import sys
 import tempfile
@@ -11,14 +12,19 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader
 
 from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
+from tests.support import repeats
 from tests.support.launch import assert_passes, cases_of, over
+from tests.support.loaders import Samples
 from tests.support.oracle import (
     assert_same,
     big_batch,
     chunked,
     decay,
+    make_data,
     make_loader,
     make_model,
     sample_loss,
@@ -125,6 +131,99 @@ def case_no_sample_is_repeated_without_even_batches():
     assert_same(model, wanted(samples=21))
 
 
+@over(*itertools.product(LOADERS, [17, 18, 19]))
+def case_each_sample_counts_once(loader, samples):
+    model, optimizer, train = prepared(make_accelerator(loader), samples)
+    for _ in range(2):
+        for batch in train:
+            train_on(model, train, batch, optimizer)
+    assert_same(model, wanted(samples))
+    assert len(train) == 5
+
+
+def prepared_ids(loader, samples, **options):
+    accelerator = make_accelerator(loader)
+    size = 6 // (1 if accelerator.split_batches else ranks())
+    return accelerator.prepare(DataLoader(range(samples), size, **options))
+
+
+def on_all_ranks(ids):
+    if ranks() == 1:
+        return sorted(ids)
+    dist.all_gather_object(parts := [None] * ranks(), ids)
+    return sorted(itertools.chain(*parts))
+
+
+@over(*itertools.product(["plain", "split", "stateful", "stateful seedable"], [0, 1]))
+def case_shuffled_and_packed_samples_count_once(loader, workers):
+    # The ranks get their order from rank 0, but a seedable sampler needs the same seed on each.
+    torch.manual_seed(dist.get_rank() if ranks() > 1 and "seedable" not in loader else 0)
+    options = {"shuffle": True, "collate_fn": repeats.packed, "num_workers": workers}
+    for samples in (14, 17):
+        train = wrap(prepared_ids(loader, samples, **options), 2, totals=repeats.count)
+        assert on_all_ranks(repeats.trained_ids(train)) == [*range(samples)]
+
+
+def case_an_evaluation_in_mid_pass_does_not_change_which_samples_are_cut():
+    inner = prepared_ids("plain", 14, shuffle=True, collate_fn=repeats.packed)
+    ids = repeats.trained_ids(wrap(inner, 2), after_each=lambda: list(inner))
+    assert on_all_ranks(ids) == [*range(14)]
+
+
+@over("plain", "stateful seedable")
+def case_a_resumed_pass_cuts_the_same_samples(loader):
+    def wrapped():
+        torch.manual_seed(0)
+        return wrap(prepared_ids(loader, 17, shuffle=True, collate_fn=repeats.packed), 1)
+
+    train, states = wrapped(), []
+    repeats.trained_ids(train)
+    ids = repeats.trained_ids(train, lambda: states.append(copy.deepcopy(train.state_dict())))
+    for batches, state in enumerate(states, 1):
+        (resumed := wrapped()).load_state_dict(state)
+        assert repeats.trained_ids(resumed) == ids[batches * 6 // ranks() :]
+
+
+def case_an_evaluation_keeps_the_batches_that_accelerate_gathers():
+    accelerator = make_accelerator()
+    valid = wrap(accelerator.prepare(DataLoader(range(7), 2)))
+    assert torch.cat([accelerator.gather_for_metrics(ids) for ids in valid]).tolist() == [*range(7)]
+
+
+@over(17, 19)
+def case_a_dispatched_stream_counts_each_sample_once(samples):
+    model, loader = make_model(), DataLoader(Samples(make_data(samples)), 4 // ranks())
+    model, optimizer, loader = make_accelerator().prepare(model, sgd(model), loader)
+    for batch in (train := wrap(loader, STEPS)):
+        train_on(model, train, batch, optimizer)
+    assert_same(model, wanted(samples, passes=1))
+
+
+def case_a_stream_that_each_rank_fills_up_needs_drop_last():
+    def run(drop_last):
+        accelerator, model = make_accelerator(), make_model()
+        accelerator.dataloader_config.dispatch_batches = False
+        loader = DataLoader(Samples(make_data(17)), 4 // ranks(), drop_last=drop_last)
+        model, optimizer, loader = accelerator.prepare(model, sgd(model), loader)
+        for batch in (train := wrap(loader, STEPS)):
+            train_on(model, train, batch, optimizer)
+        return model
+
+    if ranks() > 1:
+        with pytest.raises(AccumulationError, match="count twice.*drop_last=True"):
+            run(drop_last=False)
+    assert_same(run(drop_last=True), big_batch(chunked(make_loader(17, WINDOW), 1)[:2]))
+
+
+def case_prepare_after_wrap_raises():
+    if ranks() == 1:
+        pytest.skip("one rank may read all the data")
+    model, train = DDP(make_model()), make_accelerator().prepare(wrap(make_loader(8, 2), 2))
+    with pytest.raises(AccumulationError, match=r"wrap\(\) after prepare\(\)"):
+        for batch in train:
+            train_on(model, train, batch, sgd(model))
+
+
 def train_with_prepared_scheduler(accelerator):
     model, optimizer, train = prepared(accelerator)
     scheduler = accelerator.prepare(decay(optimizer.optimizer))
@@ -159,7 +258,7 @@ def case_its_own_accumulation_left_in_is_reported():
 def run_and_save(loader, shuffle, checkpoint=None):
     """The model after two passes, and a checkpoint from after each batch."""
     torch.manual_seed(0)
-    model, optimizer, train = prepared(make_accelerator(loader), shuffle=shuffle)
+    model, optimizer, train = prepared(make_accelerator(loader), 19, shuffle=shuffle)
     parts, checkpoints = {"model": model, "optimizer": optimizer, "train": train}, []
     if checkpoint is not None:
         for name, part in parts.items():
@@ -186,7 +285,7 @@ def case_resume_after_any_batch(loader, shuffle):
     assert len(checkpoints) == 10
     for checkpoint in checkpoints:
         resumed, _ = run_and_save(loader, shuffle, checkpoint)
-        assert_same(resumed, uninterrupted if shuffle else wanted())
+        assert_same(resumed, uninterrupted if shuffle else wanted(19))
 
 
 def case_save_state_and_load_state():

@@ -1,5 +1,6 @@
 """Fabric sets the objects up, and accumctx accumulates."""
 
+import copy
 import os
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
+from torch.utils.data import DataLoader
 
 from accumctx import accumulate, wrap
 from tests.support.launch import assert_passes
@@ -23,13 +25,14 @@ from tests.support.oracle import (
     token_loss,
     train_on,
 )
+from tests.support.repeats import packed, trained_ids
 
-WINDOWS = chunked(make_loader(22, 8), 1) * 2
+WINDOWS = chunked(make_loader(23, 8), 1) * 2  # on two ranks, Fabric's sampler repeats one
 
 
 def set_up(fabric, model):
     model, optimizer = fabric.setup(model, sgd(model))
-    train = wrap(fabric.setup_dataloaders(make_loader(22, 4 // fabric.world_size)), 2)
+    train = wrap(fabric.setup_dataloaders(make_loader(23, 4 // fabric.world_size)), 2)
     return model, optimizer, train
 
 
@@ -53,6 +56,20 @@ def case_ddp():
     fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
     fabric.launch()
     assert_trains_as_the_big_batch(fabric)
+    assert_a_later_epoch_has_each_sample_once_and_resumes(fabric)
+
+
+def assert_a_later_epoch_has_each_sample_once_and_resumes(fabric):
+    def wrapped():
+        return wrap(fabric.setup_dataloaders(DataLoader(range(17), 3, True, collate_fn=packed)))
+
+    train, states = wrapped(), []
+    trained_ids(train)
+    ids = trained_ids(train, lambda: states.append(copy.deepcopy(train.state_dict())))
+    dist.all_gather_object(parts := [None, None], ids)
+    assert sorted(parts[0] + parts[1]) == [*range(17)]
+    (resumed := wrapped()).load_state_dict(states[0])
+    assert trained_ids(resumed) == ids[3:]
 
 
 def test_two_ranks():

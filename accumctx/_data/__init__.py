@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import loaders
-from .loaders import samplers
 from .map_style import MapSource
 from .planned import PlannedSource, window_sampler_of
 from .reader import END, Failure, Position, Reader, SourceState
@@ -25,7 +24,6 @@ __all__ = [
     "Reader",
     "Source",
     "SourceState",
-    "samplers",
     "source_for",
 ]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import data
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from .. import _randomness
 from .reader import SourceState
@@ -43,6 +43,12 @@ def innermost(loader: Any) -> Any:
     """The loader itself or, through any stand-ins, the DataLoader that does the loading."""
     held = stood_in_for(loader)
     return loader if held is None else innermost(held)
+
+
+def with_held(loader: Any) -> list[Any]:
+    """The loader, and the DataLoaders that it keeps in attributes, as a prefetcher does."""
+    attributes = getattr(loader, "__dict__", {}).values()
+    return [loader, *(value for value in attributes if isinstance(value, DataLoader))]
 
 
 def is_map_style(loader: Any) -> bool:
@@ -90,6 +96,43 @@ def working_length(thing: Any) -> int | None:
 def follows_its_sampler(loader: Any) -> bool:
     """Whether this DataLoader would load the indices of a sampler put in place of its own."""
     return type(loader).__iter__ is DataLoader.__iter__
+
+
+def yields_what_it_collates(loader: Any) -> bool:
+    """A DataLoader's own `__iter__` may reshape its batches. That of torchdata's does not."""
+    loader = innermost(loader)
+    return follows_its_sampler(loader) or hasattr(loader, "state_dict")
+
+
+def may_reuse_memory(loader: Any) -> bool:
+    """Whether reading a batch may overwrite an earlier one. Only some loaders are known not to."""
+    loader = innermost(loader)
+    if not (isinstance(loader, DataLoader) and yields_what_it_collates(loader)):
+        return not isinstance(loader, (list, tuple, Tensor))
+    return not (loader.num_workers or loader.collate_fn is default_collate)
+
+
+def cuts_equal_batches(batch_sampler: Any) -> bool:
+    """torchdata's subclass keeps the name and the sizes. One that packs samples is named for it."""
+    named_so = type(batch_sampler).__name__ == "BatchSampler"
+    return named_so and isinstance(batch_sampler, BatchSampler)
+
+
+def has_default_sampler(loader: Any) -> bool:
+    """Whether nothing in it shares the data out among ranks, unless its dataset is a share."""
+    names = {type(sampler).__name__ for sampler in samplers(loader)} - {"BatchSampler"}
+    is_default = names in ({"SequentialSampler"}, {"RandomSampler"})
+    return is_default and issubclass(type(loader), DataLoader)  # a stand-in may share batches out
+
+
+def drop_early_iterator(loader: Any) -> None:
+    """Accelerate makes torchdata's loader start a pass as it is built. Let go of that pass.
+
+    Its workers have begun to read it. Both attributes are private to torchdata.
+    """
+    inner = innermost(loader)
+    if inner.num_workers and getattr(inner, "_initial_iter_for_state_dict", False):
+        inner._initial_iter_for_state_dict, inner._iterator = False, None
 
 
 # What decides its order

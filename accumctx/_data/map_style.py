@@ -182,6 +182,7 @@ class TapNote(NamedTuple):
 
     samples: int | None  # None where the sampler gives single indices
     checksum: int  # of the pass's indices, up to and including this batch's
+    filler: bool = False  # only a WindowSampler's notes say otherwise
 
 
 class Tap:

@@ -160,8 +160,7 @@ def window_sampler_of(loader: Any) -> WindowSampler | None:
 
     The loader is one, or has one, or holds a DataLoader that has, as a prefetcher does.
     """
-    attributes = getattr(loader, "__dict__", {}).values()
-    for holder in (loader, *(value for value in attributes if isinstance(value, DataLoader))):
+    for holder in loaders.with_held(loader):
         if isinstance(holder, WindowSampler):
             return holder
         for depth, sampler in enumerate(loaders.samplers(holder)):

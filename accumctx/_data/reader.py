@@ -9,11 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from .. import _torch
-from .._batches import arrays_in
+from .._batches.contents import owned
 from .._errors import AccumulationError
 
 # What a source needs to repeat a pass: plain data of its own design, which checkpoints hold.
@@ -58,8 +54,28 @@ class Failure:
         return self._errors.pop()
 
 
+class Cut(NamedTuple):
+    """A batch without the samples that its loader repeats to even out the ranks."""
+
+    samples: int  # that are left. With none, the batch stays as it is, and is filler
+    load: Callable[[], Any]
+
+
+class Repeats:
+    """Finds those samples in one pass. `repeats.py` has a subclass for each kind of loader."""
+
+    refusal: str | None = None  # the error for a pass whose repeats cannot be found
+    remedy = ""  # how to do without them
+
+    def find(self, batch: Any, *, is_last: bool) -> Cut | None:
+        """Asked of each batch as soon as it has been read. None if it has no repeats."""
+        return None
+
+
 class Reader:
     """One pass over a loader. It counts the batches, and can tell whether another follows.
+
+    Each sample comes once: repeats are cut off, and a batch of nothing else `is_filler`.
 
     Args:
         iterator: Yields the batches that are left in the pass.
@@ -81,6 +97,10 @@ class Reader:
         self.taken = taken
         self.length: int | None = None  # batches in the pass; None for a stream
         self.note: Any = None  # on the batch last taken
+        self.is_filler = False  # that batch only keeps the ranks in step
+        self.repeats: Repeats | None = None
+        self.keeps_repeats = False  # where they share a batch with real samples
+        self.real_samples: dict[int, int] = {}  # of a batch that had repeats, by its `taken`
         self.exhausted = False  # the iterator has been seen to end
         self.has_failed = False  # some batch has been a `Failure`
         self.iterator_reused = False  # a later pass has been handed the same iterator
@@ -89,7 +109,7 @@ class Reader:
         self._notes = notes
         self._pass_token = pass_token(iterator)
         self._ahead: deque[Any] = deque()  # batches, Failures and perhaps END: read, but not taken
-        self._overwrites, self._window_overwrites = _OverwriteCheck(), _OverwriteCheck()
+        self._copies = False
 
     # For the pass
 
@@ -100,41 +120,42 @@ class Reader:
             self.taken += 1
             if self._notes:
                 self.note = self._notes.popleft()
+            self.is_filler = self.real_samples.get(self.taken) == 0 or (
+                self.note is not None and self.note.filler
+            )
         return batch
 
-    def has_more(self, current: Any) -> bool:
-        """Whether a batch follows `current`. Only a stream has to read it to know."""
+    def has_more(self) -> bool:
+        """Whether a batch follows the one last taken. Only a stream has to read it to know."""
         if self.length is not None:
             return self.taken < self.length
         if not self._ahead and not self.exhausted:
-            self._look_ahead(current)
+            with suppress(AccumulationError):  # `take` raises it again: let this batch train first
+                self._ahead.append(self._pull())
         return self._ahead[0] is not END if self._ahead else not self.exhausted
 
-    def read_window(self, current: Any, count: int) -> list[tuple[Any, Any]]:
-        """Read the `count` batches after `current`, or as many as there are, and keep them.
+    def read_ahead(self, count: int) -> list[tuple[int, Any]]:
+        """Read the next `count` batches, or as many as there are, and keep them.
 
-        Returns each with its note.
+        Returns those that are no filler and did not fail, each with its distance from here.
         """
         if self.length is not None:
             count = min(count, self.length - self.taken)
-        if count <= 0:
-            return []
-        self._window_overwrites.expect_window(1 + count)
-        held = [current, *(batch for batch in self._ahead if batch is not END)]
-        before = [self._window_overwrites.remember(batch) for batch in held]
-        while len(held) <= count and not (self._ahead and self._ahead[-1] is END):
-            self._ahead.append(batch := self._pull())
-            if batch is not END:
-                held.append(batch)
-                before.append(self._window_overwrites.remember(batch))
-        if self._window_overwrites.finds_harm(before, held):
-            raise AccumulationError(
-                "Reading a whole window, to count its totals, overwrote the current batch: the "
-                "loader reuses its buffers, and training would see the wrong data. Yield copies "
-                "(batch.clone())."
-            )
+        while len(self._ahead) < count and not (self._ahead and self._ahead[-1] is END):
+            self._ahead.append(self._pull())
         notes = itertools.chain(self._notes or (), itertools.repeat(None))
-        return list(zip(held[1 : count + 1], notes, strict=False))
+        return [
+            (distance, batch)
+            for distance, batch, note in zip(range(1, count + 1), self._ahead, notes, strict=False)
+            if not isinstance(batch, (_NoBatch, Failure))
+            and self.real_samples.get(self.taken + distance) != 0
+            and not (note is not None and note.filler)
+        ]
+
+    def keep_copies(self) -> None:
+        """Copy each batch before the next is read, which may refill the same buffer."""
+        self._copies = True
+        self._ahead = deque(_copy_of(batch) for batch in self._ahead)
 
     def snapshot(self) -> SourceState | None:
         """What is needed to go on after the batch last taken. Ask before looking ahead."""
@@ -145,6 +166,12 @@ class Reader:
         self.length = length
 
     # For the source
+
+    def leave_out(self, repeats: Repeats | None) -> None:
+        """Start cutting these off, in a batch that has been read already too."""
+        self.repeats = repeats
+        if self._ahead:
+            self._ahead[0] = self._without_repeats(self._ahead[0], self.taken + 1)
 
     def put_back(self, *batches: Any) -> None:
         """Make these the next ones to be taken."""
@@ -187,21 +214,25 @@ class Reader:
         batch = next(self._attempts)
         self.has_failed |= type(batch) is Failure
         self.exhausted = batch is END
-        return batch
+        if self.repeats is not None:
+            batch = self._without_repeats(batch, self.taken + len(self._ahead) + 1)
+        return _copy_of(batch) if self._copies else batch
 
-    def _look_ahead(self, current: Any) -> None:
-        before = self._overwrites.remember(current)
-        try:
-            self._ahead.append(self._pull())
-        except AccumulationError:  # the next `take` raises it again: let this batch train first
-            return
-        if self._overwrites.finds_harm([before], [current, self._ahead[0]]):
-            raise AccumulationError(
-                "Reading one batch ahead, to find the stream's end, overwrote the current batch: "
-                "the stream reuses its buffers, and training would see the wrong data. Yield "
-                'copies (batch.clone()), or use wrap(..., tail="carry"), which reads nothing ahead '
-                "(but cannot go with totals=)."
-            )
+    def _without_repeats(self, batch: Any, number: int) -> Any:
+        if self.repeats is None or isinstance(batch, (_NoBatch, Failure)):
+            return batch
+        cut = self.repeats.find(batch, is_last=number == self.length)
+        if cut is None or (cut.samples and self.keeps_repeats):
+            return batch
+        self.real_samples[number] = cut.samples
+        return cut.load() if cut.samples else batch
+
+
+def _copy_of(batch: Any) -> Any:
+    try:
+        return batch if isinstance(batch, (_NoBatch, Failure)) else owned(batch)
+    except Exception:  # a batch that cannot be looked into is no reason to stop a loop
+        return batch
 
 
 def _attempts(iterator: Iterator[Any]) -> Iterator[Any]:
@@ -225,101 +256,3 @@ def pass_token(iterator: object) -> object:
     if getattr(iterator, "_persistent_workers", False):
         return getattr(iterator, "_sampler_iter", None)
     return None
-
-
-# Batches that reading ahead overwrites
-
-
-class _Remembered(NamedTuple):
-    """A batch as it was before the next one was read."""
-
-    arrays: list[Any]
-    contents: list[Any] | None  # one for each array; None where they need not be compared
-
-
-class _OverwriteCheck:
-    """Sees whether reading ahead changes an earlier batch, as it does with a stream like this:
-
-        for row in rows:
-            buffer.copy_(row)
-            yield buffer
-
-    Comparing values takes a copy of the batch. So it is done on the first look ahead, and after
-    that only while one batch shares memory with the next.
-    """
-
-    def __init__(self) -> None:
-        self._may_reuse_memory = True
-        self._longest_window = 0
-
-    def expect_window(self, batches: int) -> None:
-        """A ring of buffers that was long enough so far may be too short for a longer window."""
-        if batches > self._longest_window:
-            self._longest_window, self._may_reuse_memory = batches, True
-
-    def remember(self, current: Any) -> _Remembered | None:
-        """None for a batch that cannot be looked into, which is no reason to stop a loop."""
-        try:
-            arrays = arrays_in(current)
-            contents = [_contents(array) for array in arrays] if self._may_reuse_memory else None
-        except Exception:
-            return None
-        return _Remembered(arrays, contents)
-
-    def finds_harm(self, before: list[_Remembered | None], batches: list[Any]) -> bool:
-        """Whether any of `batches` is not as it was `before`. The newest need no entry there."""
-        for old, now in zip(before, batches, strict=False):
-            if old is not None and (_arrays_replaced(old, now) or _values_changed(old)):
-                return True
-        with suppress(Exception):
-            arrays = [old.arrays for old in before if old is not None]
-            arrays += map(arrays_in, batches[len(before) :])
-            if len(arrays) > 1:
-                addresses = [set(map(_address, each)) for each in arrays]
-                self._may_reuse_memory = len(set().union(*addresses)) < sum(map(len, addresses))
-        return False
-
-
-def _arrays_replaced(before: _Remembered, current: Any) -> bool:
-    """A stream that refills one dict replaces the arrays rather than their values."""
-    try:
-        now = arrays_in(current)
-    except Exception:  # the stream has closed the file that this batch reads from
-        return True
-    # A lazy batch, as np.load() gives, makes new arrays whenever it is asked.
-    return not _are_same(now, before.arrays) and _are_same(now, arrays_in(current))
-
-
-def _are_same(first: list[Any], second: list[Any]) -> bool:
-    return list(map(id, first)) == list(map(id, second))
-
-
-def _values_changed(before: _Remembered) -> bool:
-    if before.contents is None:
-        return False
-    return not all(map(_equal, map(_contents, before.arrays), before.contents))
-
-
-def _is_dense(array: Any) -> bool:
-    return type(array) is Tensor and array.layout is torch.strided and not array.is_nested
-
-
-def _address(array: Any) -> int:
-    if isinstance(array, Tensor):
-        return array.data_ptr() if _is_dense(array) else id(array)
-    return int(getattr(array, "__array_interface__", {}).get("data", [id(array)])[0])
-
-
-def _contents(array: Any) -> Any:
-    """Bytes where they are cheap to read (NumPy's writes are not counted), else a write count."""
-    if not isinstance(array, Tensor):
-        values = array.__array__()  # a data frame makes new objects each time, at new addresses
-        return b"" if values.dtype.hasobject and values is not array else values.tobytes()
-    if _is_dense(array) and array.is_cpu:
-        copied = array.detach().clone(memory_format=torch.contiguous_format)
-        return copied.view(-1).view(torch.uint8)  # as bytes, a NaN equals itself
-    return _torch.version(array)
-
-
-def _equal(first: Any, second: Any) -> bool:
-    return torch.equal(first, second) if isinstance(first, Tensor) else bool(first == second)

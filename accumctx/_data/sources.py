@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, default_collate
+from torch.utils.data import DataLoader, default_collate
 from typing_extensions import override
 
 from .. import _randomness
@@ -12,6 +12,7 @@ from .._batches.counting import count_samples, count_stacked
 from .._errors import AccumulationError, warn
 from . import loaders
 from .reader import END, Position, Reader, SourceState
+from .repeats import repeats_in
 
 
 class Source:
@@ -88,12 +89,14 @@ class Source:
         """Start a pass, afresh or from `position`."""
         (iterator, batches), self._left_over = self._left_over, (None, [])
         numbers_before = _numbers_in(iterator)
+        repeats = repeats_in(self.loader, position)
         reader = self._open(position)
         seeks = position is not None and (self.resumable or position.exhausted)
         goes_on = reader.iterator is iterator and not seeks
         if goes_on and not self._has_rewound(iterator, numbers_before):
             reader.put_back(*batches)
         reader.expect(self.length())
+        reader.leave_out(repeats)
         for earlier in list(self._open_readers):  # one atomic copy, as threads may open others
             earlier.iterator_reused |= earlier.iterator is reader.iterator
         self._open_readers.add(reader)
@@ -170,7 +173,8 @@ class Source:
         """The samples in the batch that `reader` took last, or why they cannot be counted."""
         if self.stacks_samples:
             return count_stacked(batch)
-        return count_samples(batch, self._samples_fetched(reader))
+        fetched = reader.real_samples.get(reader.taken) or self._samples_fetched(reader)
+        return count_samples(batch, fetched)
 
     def _samples_fetched(self, reader: Reader) -> int | None:
         """How many samples went into the batch last taken, if that is known."""
@@ -179,7 +183,7 @@ class Source:
         batch_sampler = self.loader.batch_sampler
         if batch_sampler is None:  # DataLoader(dataset, batch_size=None): an item is a whole batch
             return None
-        if not _cuts_equal_batches(batch_sampler):
+        if not loaders.cuts_equal_batches(batch_sampler):
             return reader.note.samples if reader.note else None  # a `Tap` notes each batch's size
         if reader.length is None:
             return None
@@ -218,21 +222,11 @@ class SequenceSource(Source):
 
 
 def _stacks_samples(loader: Any) -> bool:
-    """Whether every field of the loader's batches is stacked along its first dimension.
-
-    A DataLoader with its own `__iter__` may reshape the batches, so it counts only if it has a
-    `state_dict`, as torchdata's StatefulDataLoader has.
-    """
+    """Whether every field of the loader's batches is stacked along its first dimension."""
     collate_fn = getattr(loader, "collate_fn", None)
     if not (isinstance(loader, DataLoader) and collate_fn is default_collate):
         return False
-    return loaders.follows_its_sampler(loader) or hasattr(loader, "state_dict")
-
-
-def _cuts_equal_batches(batch_sampler: Any) -> bool:
-    """torchdata's subclass keeps the name and the sizes. One that packs samples is named for it."""
-    named_so = type(batch_sampler).__name__ == "BatchSampler"
-    return named_so and isinstance(batch_sampler, BatchSampler)
+    return loaders.yields_what_it_collates(loader)
 
 
 def _loops_by_index(sequence: Any) -> bool:

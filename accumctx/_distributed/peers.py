@@ -29,6 +29,7 @@ class PassStart(NamedTuple):
     global_step: int
     window_start: int  # the place in the pass of this window's first batch
     place: int
+    first_batch: int  # of the run, as a checksum; 0 unless torch's default sampler chose it
     sampler_checksum: int  # these four are 0 without a WindowSampler
     sampler_rank: int
     sampler_world_size: int
@@ -82,7 +83,7 @@ class WindowEnd(NamedTuple):
     place: int  # of the closing batch in its pass
     model: int = -1  # which of the loader's models this is
     missed: bool = False  # this rank ran no closing backward
-    gave_up: bool = False  # its chunks raised an error, which the others must hear of
+    gave_up: bool = False  # its block raised an error, which the others must hear of
     lost: Lost = Lost.NO
     left_out: bool = False
     weighing: Weighing = Weighing.UNDECIDED
@@ -148,6 +149,7 @@ class Peers:
         starts = ranks.gather(Occasion.STARTING_A_PASS, mine)
         _check_samplers(ranks, starts)
         _check_settings(ranks, starts)
+        _check_data_differs(starts)
         _check_updates(ranks, [start.updates for start in starts])
         longest = _longest([start.length for start in starts])
         if longest is not None:
@@ -232,7 +234,7 @@ def _check_ends(ranks: Ranks, ends: list[WindowEnd]) -> None:
     ranks.agree((end.steps for end in ends), "steps", SAME_STEPS)
     if failed := [rank for rank, end in zip(ranks.members, ends, strict=True) if end.gave_up]:
         raise AccumulationError(
-            f"Rank {', '.join(map(str, failed))} raised an error in backward_in_chunks(), so this "
+            f"Rank {', '.join(map(str, failed))} raised an error in its block, so this "
             "window makes no update on any rank. That rank's error gives the cause."
         )
     absent = [rank for rank, end in zip(ranks.members, ends, strict=True) if end.missed]
@@ -283,6 +285,15 @@ def _check_settings(ranks: Ranks, starts: list[PassStart]) -> None:
     ranks.agree((start.tail for start in starts), tails, SAME_STEPS)
     ranks.agree((start.global_step for start in starts), "global_step", SAME_PLACE)
     ranks.agree((start.window_start for start in starts), window_starts, SAME_PLACE)
+
+
+def _check_data_differs(starts: list[PassStart]) -> None:
+    if starts[0].first_batch and len({start.first_batch for start in starts}) == 1:
+        raise AccumulationError(
+            "All ranks read the same batches, so each sample would count once for each rank. Give "
+            "the DataLoader sampler=DistributedSampler(dataset) or, with Accelerate, call wrap() "
+            "after prepare(). If that is meant, pass sampler=range(len(dataset))."
+        )
 
 
 def _check_samplers(ranks: Ranks, starts: list[PassStart]) -> None:

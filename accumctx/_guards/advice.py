@@ -10,10 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DistributedSampler
 
 from .._batches import arrays_in
-from .._data import samplers
 from .._errors import warn
 from .._model import Model
 from .._norms import BATCH_NORM_REMEDY, batch_norms, listed
@@ -94,18 +92,6 @@ class Advice:
         """As the batch is read, since the loop may pop them or move them to a device."""
         with suppress(Exception):  # a batch that cannot be looked into is no reason to stop a loop
             turn.contents = arrays_in(batch)
-
-    def check_sampler_padding(self, loader: Any) -> None:
-        for sampler in samplers(loader):
-            if isinstance(sampler, DistributedSampler):
-                dataset: Any = sampler.dataset
-                if (repeats := sampler.total_size - len(dataset)) > 0:
-                    self._warn_once(
-                        "padding",
-                        f"DistributedSampler repeats {repeats} of the {len(dataset)} samples to "
-                        "even out the ranks, so they count twice in each epoch. Use a "
-                        "WindowSampler, or DistributedSampler(..., drop_last=True).",
-                    )
 
     def check_idle_rest(self) -> None:
         """A resumed pass has had no block. Only repeating that shows that it is no evaluation."""

@@ -11,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from accumctx import _torch, wrap
 from accumctx._check.trials import WideBase, argument_names, batch_in_float64
-from accumctx._data import map_style
+from accumctx._data import loaders, map_style
 from accumctx._data.reader import pass_token
 from accumctx._data.stateful import point_state_at
 from accumctx._model import survey
@@ -153,6 +153,14 @@ def test_following_a_stateful_loaders_iterator():
     assert loader.state_dict() != state
     point_state_at(loader, first)
     assert loader.state_dict() == state
+
+
+def test_dropping_the_pass_that_a_stateful_loaders_state_has_started():
+    loader = StatefulDataLoader(range(2), sampler=(order := [0, 1]), num_workers=1)
+    loader.state_dict()
+    order.reverse()
+    loaders.drop_early_iterator(loader)
+    assert [batch.item() for batch in loader] == [1, 0]
 
 
 def test_a_graph_node_tells_its_gradients_dtypes():

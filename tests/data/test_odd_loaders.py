@@ -229,16 +229,6 @@ def test_lazy_batches_are_not_taken_for_reused_buffers():
     assert [batch["ids"][0] for batch in wrap(map(npz, range(4)), 3)] == [0, 1, 2, 3]
 
 
-def test_reading_ahead_that_closes_the_current_batch_raises():
-    def closing():
-        for number in range(4):
-            with npz(number) as batch:
-                yield batch
-
-    with pytest.raises(AccumulationError, match='tail="carry"'):
-        next(iter(wrap(closing(), 2)))
-
-
 def test_public_attributes_read_and_write_through():
     inner = CountsPasses()
     inner._private = 1

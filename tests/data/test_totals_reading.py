@@ -5,7 +5,6 @@ import itertools
 import random
 import weakref
 
-import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -17,7 +16,6 @@ from tests.support.oracle import (
     big_batch,
     chunked,
     flat,
-    make_batches,
     make_loader,
     make_model,
     sgd,
@@ -194,7 +192,7 @@ def test_a_generator_left_in_mid_window_keeps_what_was_read_ahead(taken):
 def test_a_peek_at_a_generator_takes_one_batch(peeks):
     loader = wrap((batch for batch in BATCHES), 3, totals=count)
     for place in range(peeks):
-        assert next(iter(loader)) is BATCHES[place]
+        assert torch.equal(next(iter(loader))[0], BATCHES[place][0])
     assert_same(train(loader)[0], big_batch(chunked(BATCHES[peeks:], 3), whole_loss))
 
 
@@ -267,51 +265,6 @@ def test_a_sampler_with_a_wrong_length_gets_the_usual_error(claimed):
     sampler = Sized(lambda: iter(range(7)), claimed)
     with pytest.raises(AccumulationError, match=f"len.loader. is {claimed}"):
         train(wrap(DataLoader(BATCHES, None, sampler=sampler), 3, totals=count))
-
-
-EQUAL = make_batches(10)
-
-
-def ring(size, through="torch"):
-    """Writes each batch over the one that came `size` before it."""
-    buffers = [list(copy.deepcopy(EQUAL[0])) for _ in range(size)]
-    for buffer, batch in zip(itertools.cycle(buffers), EQUAL):
-        for n, field in enumerate(batch):
-            if through == "torch":
-                buffer[n].copy_(field)
-            elif through == "numpy":
-                np.copyto(buffer[n].numpy(), field.numpy())
-            else:
-                buffer[n] = field
-        yield buffer if through == "list" else tuple(buffer)
-
-
-@both_kinds
-@pytest.mark.parametrize("through", ["torch", "numpy", "list"])
-@pytest.mark.parametrize(("size", "steps"), [(1, 2), (2, 3), (3, 4), (2, ramp), (3, ramp)])
-def test_buffers_that_are_reused_within_a_window_raise_before_it(size, steps, through, sized):
-    model = make_model()
-    loader = wrap(as_loader(lambda: ring(size, through), 10, sized), steps, totals=count)
-    optimizer = sgd(model)
-    with pytest.raises(AccumulationError, match=r"reuses its buffers.*batch\.clone\(\)"):
-        for batch in loader:
-            train_on(model, loader, batch, optimizer)
-    that_fit = [EQUAL[:1], EQUAL[1:3], EQUAL[3:6]][:size] if steps is ramp else []
-    assert_same(model, big_batch(that_fit, whole_loss))
-
-
-@both_kinds
-@pytest.mark.parametrize(("size", "steps"), [(1, 1), (3, 3), (4, 3)])
-def test_a_ring_as_long_as_the_window_is_enough(size, steps, sized):
-    loader = wrap(as_loader(lambda: ring(size), 10, sized), steps, totals=count)
-    assert_same(train(loader)[0], big_batch(chunked(EQUAL, steps), whole_loss))
-
-
-@both_kinds
-def test_memory_that_is_shared_but_not_written_is_no_fault(sized):
-    batches = [(x, y, EQUAL[0][2]) for x, y, _ in EQUAL[:2]] * 4
-    loader = wrap(as_loader(lambda: iter(batches), 8, sized), 3, totals=count)
-    assert_same(train(loader)[0], big_batch(chunked(batches, 3), whole_loss))
 
 
 # Checkpoints

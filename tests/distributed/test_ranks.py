@@ -4,7 +4,17 @@ import pytest
 import torch
 
 from accumctx._distributed.ranks import collective_device
-from tests.distributed.cases import chunks, ddp, ddp_faults, four, replicas, resume, sharded, totals
+from tests.distributed.cases import (
+    chunks,
+    ddp,
+    ddp_faults,
+    four,
+    once,
+    replicas,
+    resume,
+    sharded,
+    totals,
+)
 from tests.support.launch import assert_passes, cases_of
 
 needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 does not run on its CPU")
@@ -18,6 +28,11 @@ def test_ddp(case):
 @pytest.mark.parametrize("case", cases_of(ddp_faults))
 def test_ddp_faults(case):
     assert_passes(ddp_faults, case, 2)
+
+
+@pytest.mark.parametrize("case", cases_of(once))
+def test_each_sample_once(case):
+    assert_passes(once, case, 2)
 
 
 @pytest.mark.parametrize("case", cases_of(replicas))

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
 from accumctx import AccumulationError, AccumulationWarning, WindowSampler, accumulate, check, wrap
 from tests.support.loaders import StatefulStream, Unsized
@@ -466,18 +466,6 @@ def two_sources(advice):
     return model, big_batch([a[:2] + b[:2], a[2:] + b[2:]])
 
 
-@told("reuses its buffers", "batch.clone()", 'tail="carry"')
-def a_stream_with_one_buffer(advice):
-    def stream():
-        buffers = copy.deepcopy(BATCHES[0])
-        for batch in BATCHES[:4]:
-            filled = [buffer.copy_(field) for buffer, field in zip(buffers, batch, strict=True)]
-            yield [field.clone() for field in filled] if advice == "batch.clone()" else filled
-
-    tail = "carry" if advice == 'tail="carry"' else "step"
-    return train(wrap(stream(), 2, tail=tail)), big_batch(chunked(BATCHES[:4], 2))
-
-
 @told("but it yielded", "Correct its sampler's __len__", "remove it")
 def a_wrong_length(advice):
     class Indices:
@@ -506,12 +494,6 @@ def a_window_sampler_as_the_sampler(advice):
 def steps_beside_a_window_sampler(advice):
     loader = DataLoader(DATA, batch_sampler=WindowSampler(DATA, 8, batch_size=3, shuffle=False))
     return train(wrap(loader) if advice else wrap(loader, 4)), big_batch(WINDOWS)
-
-
-@told("DistributedSampler repeats", "drop_last=True")
-def a_sampler_that_pads(advice):
-    sampler = DistributedSampler(DATA, 2, 1, shuffle=False, drop_last=bool(advice))
-    return train(wrap(DataLoader(DATA, 2, sampler=sampler), 4)), big_batch([[DATA[1:14:2]]])
 
 
 @told("has no state_dict() of its own", "state_dict() and load_state_dict()")

@@ -1,4 +1,4 @@
-"""Iterators that are shared, cached or overwritten raise, with the remedy."""
+"""Iterators that are shared or cached raise, with the remedy."""
 
 import itertools
 import threading
@@ -26,31 +26,6 @@ def test_a_nested_pass_that_shares_the_iterator_raises(kind, nested):
     assert_same(model, big_batch([BATCHES[:2]] if kind == "generator" else []))
 
 
-def reuse_tensor(buffer):
-    for n in range(4):
-        yield buffer.fill_(n)
-
-
-def reuse_array(buffer):
-    for n in range(4):
-        buffer.numpy()[:] = n
-        yield torch.from_numpy(buffer.numpy())
-
-
-def reuse_dict(buffer):
-    batch = {}
-    for n in range(4):
-        batch["x"] = buffer + n
-        yield batch
-
-
-@pytest.mark.parametrize("stream", [reuse_tensor, reuse_array, reuse_dict])
-def test_a_read_ahead_that_overwrites_the_batch_raises(stream):
-    with pytest.raises(AccumulationError, match='tail="carry"'):
-        next(iter(wrap(stream(torch.zeros(2)), 2)))
-    assert sum(1 for _ in wrap(stream(torch.zeros(2)), 2, tail="carry")) == 4
-
-
 @by_name(
     "batch", {"NaN": torch.full((2,), torch.nan), "array": np.zeros(2), "list": [torch.ones(())]}
 )
@@ -63,17 +38,6 @@ def test_cycle_outside_wrap_raises():
     with pytest.raises(AccumulationError, match=r"itertools.cycle\), put wrap\(\) outside"):
         for batch in itertools.islice(itertools.cycle(loader), 20):
             train_on(model, loader, batch, sgd(model))
-
-
-def test_a_stream_of_data_frames_has_overwritten_nothing():
-    class Frame:
-        shape, made = (2, 1), ()
-
-        def __array__(self):  # as in pandas, mixed columns give new objects each time
-            self.made += (np.array([[object()], [object()]]),)
-            return self.made[-1]
-
-    assert len(list(wrap((Frame() for _ in range(4)), 4))) == 4
 
 
 def test_a_prefetcher_outside_wrap_raises():

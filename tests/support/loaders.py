@@ -29,8 +29,11 @@ class StatefulStream:
 
 
 class Samples(IterableDataset):
+    def __init__(self, data=DATA):
+        self.data = data
+
     def __iter__(self):
-        return iter(DATA)
+        return iter(self.data)
 
 
 class PythonShuffle:

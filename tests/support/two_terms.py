@@ -31,9 +31,9 @@ def train_on(model, loader, batch, optimizer, weight=None, **block):
     return micro
 
 
-def train(loader, passes=1):
+def train(loader, passes=1, model=None):
     """The model, and the windows of batches that it was given."""
-    model, windows = make_model(), [[]]
+    model, windows = make_model() if model is None else model, [[]]
     optimizer = sgd(model)
     for _ in range(passes):
         for batch in loader:

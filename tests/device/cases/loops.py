@@ -18,6 +18,7 @@ from tests.support.oracle import (
     decay,
     distance,
     make_batches,
+    make_data,
     make_loader,
     make_model,
     sample_loss,
@@ -42,6 +43,20 @@ def case_tails(tail, source):
     loader = wrap(Unsized(batches) if source == "stream" else batches, 3, tail=tail)
     model = train(loader, 2, to_device(make_model()), schedule=decay)
     assert_close(model, big_batch(windows_of([BATCHES], 3, tail, 2), schedule=decay))
+
+
+def case_a_stream_may_refill_one_buffer_on_the_device():
+    batches, buffers = make_batches(5), to_device(make_batches(1)[0])
+    # Through `.data` torch counts no write, as with a kernel of another library.
+    stream = ([b.data.copy_(f) for b, f in zip(buffers, batch, strict=True)] for batch in batches)
+    assert_close(train(wrap(stream, 3), 1, to_device(make_model())), big_batch(chunked(batches, 3)))
+
+
+def case_a_stream_may_edit_slices_of_one_tensor_on_the_device():
+    x, y, _ = to_device(make_data(8)[:])
+    stream = ((x[n : n + 2].mul_(1), y[n : n + 2]) for n in range(0, 8, 2))
+    model = train(wrap(stream, 4), 1, to_device(make_model()))
+    assert_close(model, big_batch([make_batches(4)]))
 
 
 # torch's scaler itself needs float64 on any device but MPS, so the stand-in cannot show both.

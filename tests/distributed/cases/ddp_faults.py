@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
-from accumctx import AccumulationError, AccumulationWarning, WindowSampler, accumulate, wrap
+from accumctx import AccumulationError, WindowSampler, accumulate, wrap
 from tests.support.launch import over
 from tests.support.loaders import Unsized
 from tests.support.meddling import FAULTS
@@ -135,13 +135,6 @@ def case_total_steps_that_the_ranks_contradict_raises():
     loader = wrap(mine(shards(5, 3)), 2)
     train(loader, model=DDP(make_model()))
     assert loader.total_steps() == 3
-
-
-def case_distributed_sampler_padding_warns_once():
-    data = make_data(7)
-    with pytest.warns(AccumulationWarning, match="repeats 1 of the 7.*WindowSampler") as caught:
-        train(wrap(DataLoader(data, 2, sampler=DistributedSampler(data)), 2), 2, DDP(make_model()))
-    assert len(caught) == 1
 
 
 @over(*itertools.product(FAULTS, ["", "gradient_as_bucket_view"]))
@@ -276,14 +269,6 @@ def case_following_the_advice_on_ddp_gives_the_big_batch(remedy):
     with pytest.raises(AccumulationError, match=re.escape(remedy)):
         run(mistake=remedy)
     assert_same(run(mistake=None), big_batch(windows_of(hands, 2)))
-
-
-def case_following_the_advice_on_padding_gives_the_big_batch():
-    data = make_data(7)
-    with pytest.warns(AccumulationWarning, match="Use a WindowSampler"):
-        train(wrap(DataLoader(data, 2, sampler=DistributedSampler(data)), 2), 1, DDP(make_model()))
-    loader = wrap(DataLoader(data, batch_sampler=WindowSampler(data, 8, batch_size=2)))
-    assert_same(train(loader, model=DDP(make_model())), big_batch([[data[:]]]))
 
 
 def case_following_the_advice_on_unfreezing_gives_the_big_batch():
