@@ -113,6 +113,7 @@ def case_rank_zeros_state_serves_all_only_if_the_order_is_shared(order):
         options = {"shuffle": True} if order == "shuffle" else {"sampler": DistributedSampler(DATA)}
         return wrap(DataLoader(DATA, 2, **options), 2)
 
+    torch.manual_seed(dist.get_rank())  # or both would read the same batches
     loader, model = build(), DDP(make_model())
     for batch in itertools.islice(loader, 2):
         train_on(model, loader, batch, sgd(model))
@@ -136,7 +137,8 @@ def case_another_rank_count_in_mid_pass_raises():
 
 def case_rank_zeros_generator_does_not_serve_another_rank_between_passes():
     def build():
-        return wrap(DataLoader(DATA, 2, True, generator=torch.Generator()), 2)
+        generator = torch.Generator().manual_seed(dist.get_rank())
+        return wrap(DataLoader(DATA, 2, True, generator=generator), 2)
 
     train(loader := build(), model=DDP(make_model()))
     dist.broadcast_object_list(states := [loader.state_dict()], 0)
