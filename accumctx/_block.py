@@ -140,10 +140,6 @@ class MicroBatch:
             model.replicas.start_block(turn.closing, sync, turn.interrupted, self._stack())
         if len(run.windows) > 1 and model.history.is_new and turn.closing and window.begun:
             run.advice.watch_stepped_models(run.windows.values(), turn, self._stack())
-        if (update := model.history.asked_for) is not None:
-            optimizer = update.optimizers[0]
-            if optimizer.param_groups[0].get("lr") is not run.advice.rates.get(id(optimizer)):
-                run.advice.check_rate(optimizer, turn)
         # Casts cached by an enclosing autocast may be of old weights, or from a no_grad evaluation.
         torch.clear_autocast_cache()
         turn.blocks.append(model.key)

@@ -6,6 +6,12 @@ import inspect
 import numbers
 import warnings
 
+UNLESS_STRICT = (
+    "To accept starting it again, load by hand with loader.load_state_dict(state, strict=False). "
+    "dcp.load and Accelerate's load_state cannot pass that, so before them write "
+    "`loader.load_state_dict = functools.partial(loader.load_state_dict, strict=False)`."
+)
+
 
 class AccumulationError(RuntimeError):
     """The training loop did something that would make an update wrong."""

@@ -57,8 +57,8 @@ class Feed:
         is_read_ahead = self._reads_windows or self.own_length is None
         if is_read_ahead and loaders.may_reuse_memory(self.source.loader):
             reader.keep_copies()
-        if position is not None and position.begun:
-            return position
+        if position is not None and position.begun and reader.start_state is None:
+            return position  # else it was not found, and the pass starts again
         return Position(reader.start_state or reader.snapshot())
 
     def finish(self) -> Position:

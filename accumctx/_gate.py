@@ -144,12 +144,13 @@ class GatedScheduler(_Gate, LRScheduler):
     def __init__(self, run: Run, scheduler: Any, optimizer: Optimizer) -> None:
         vars(self).update(_inner=scheduler, _run=run, _place=len(run.gated_optimizers))
         run.gated_optimizers.append(weakref.ref(optimizer))
+        run.schedules.note_given([scheduler])
         run.scheduler_due += [False] * (len(run.gated_optimizers) - len(run.scheduler_due))
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         """Moves only if the weights have moved since the last call."""
         if self._run.scheduler_due[self._place]:
-            _step.step_scheduler(self._run, self._inner, *args, **kwargs)
+            _step.step_scheduler(self._inner, *args, **kwargs)
             self._run.scheduler_due[self._place] = False
 
     def get_lr(self) -> Any:
@@ -195,6 +196,7 @@ def as_update(
     plain_schedulers = [_ungated(run, item) for item in schedulers]
     check_update(Update(optimizers, plain_schedulers, max_grad_norm, skip_nonfinite))
     run.optimizers.update(optimizers)
+    run.schedules.note_given(plain_schedulers)
     # A gated scheduler stays gated, so that a call of the loop's own does not move it twice.
     return Update(optimizers, schedulers, max_grad_norm, skip_nonfinite)
 

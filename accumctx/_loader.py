@@ -243,10 +243,18 @@ class AccumulationLoader(Generic[Batch]):
         """Small, plain data that may be taken at any moment. An unfinished window is replayed."""
         return _checkpoint.save(self._run, self._source, self._rule)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next training pass the rest of the one in which `state_dict` was taken."""
-        has_totals = self._count is not None
-        _checkpoint.load(self._run, self._source, self._rule, state_dict, has_totals=has_totals)
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Make the next training pass the rest of the one in which `state_dict` was taken.
+
+        Args:
+            state_dict: What `state_dict()` returned.
+            strict: With False, a pass whose place cannot be restored starts again, a stream is
+                not read up to its place, and a scheduler may start again.
+        """
+        if not isinstance(strict, bool):
+            raise TypeError(f"strict must be True or False, got {strict!r}.")
+        run, source, has_totals = self._run, self._source, self._count is not None
+        _checkpoint.load(run, source, self._rule, state_dict, has_totals=has_totals, strict=strict)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_state": None}  # a copy of the state alone would be frozen

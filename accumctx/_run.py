@@ -6,6 +6,7 @@ import threading
 import weakref
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from ._data import Source
@@ -13,6 +14,7 @@ from ._distributed.peers import Peers
 from ._errors import AccumulationError
 from ._guards import blocks, gradients, steps
 from ._guards.advice import Advice
+from ._guards.schedules import Schedules
 from ._model import Model, Part
 from ._passes import Mark, Pass, Rule, Turn
 from ._scalers import Scalers
@@ -36,6 +38,7 @@ class Run:
         self.models_seen = 0
         self.loader_replaced = False  # since `training` began
         self.loaded_steps: tuple[int, int] | None = None  # a global_step and its steps, as saved
+        self.idle_rests = 0  # passes over the rest of a resumed one that had no block
         self.first_start = Mark()  # of the next pass, while there is no `training`
         # The running passes that have had no block. With each is the thread in which it last
         # yielded, and the training pass's turn at that time. The latest comes last.
@@ -49,6 +52,7 @@ class Run:
         self.scheduler_due: list[bool] = []
         self.own_step: steps.OwnStep | None = None  # while it is running
         self.scalers = Scalers()
+        self.schedules = Schedules()
 
         self.thread = 0  # in which it trains
         self.hears_steps = False  # its loop is running, or has left a window that may be stepped
@@ -99,8 +103,10 @@ class Run:
                 # A save on an epoch's last batch resumes as a pass with no batches, so that what
                 # follows the loop still runs. No block can show that this is the training pass.
                 self._train_on(pass_, is_same_training=False)
-            else:
-                self.advice.check_idle_rest()
+            elif pass_.start.is_in_mid_pass() and torch.is_grad_enabled():
+                self.idle_rests += 1
+                if self.idle_rests > 1:  # only repeating it shows that it is no evaluation
+                    raise AccumulationError(steps.IDLE_REST)
 
     def close_pass(self, pass_: Pass) -> None:
         """Its loop has ended or been left."""
@@ -243,6 +249,10 @@ class Run:
             pass_.join(turn, self.peers)
         if pass_.rule.tail == "drop" and not turn.blocks:
             pass_.make_filler_if_dropped(turn)
+        schedules = self.schedules
+        if schedules.optimizer and not turn.blocks and (optimizer := schedules.optimizer()):
+            if schedules.watched or optimizer.param_groups[0].get("lr") is not schedules.rate:
+                schedules.check_pace(optimizer, turn)
 
         window = self.windows[model.key]
         if window.closed_on is not turn and not window.is_gathering():
@@ -348,7 +358,7 @@ class Run:
         self.generation += 1
         self.training, self.loader_replaced, self.hears_steps = None, False, False
         self.global_step, self.first_start, self.loaded_steps = global_step, start, loaded_steps
-        self.peers.updates = self.advice.idle_rests = 0
+        self.peers.updates = self.idle_rests = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only a run that has had no block is copied, so what there is came from a load."""
@@ -358,11 +368,11 @@ class Run:
                 "belong to its models. Save loader.state_dict(), or copy loader.state."
             )
         place = self.global_step, self.next_start(), self.loaded_steps
-        return Run, (self.peers,), (place, self.scheduler_due)
+        return Run, (self.peers,), (place, self.scheduler_due, self.schedules.counts_to_save())
 
-    def __setstate__(self, state: tuple[tuple[Any, ...], list[bool]]) -> None:
+    def __setstate__(self, state: tuple[tuple[Any, ...], list[bool], list[int]]) -> None:
         self.restart(*state[0])
-        self.scheduler_due = list(state[1])
+        self.scheduler_due, self.schedules.loaded_counts = list(state[1]), state[2]
 
 
 def _can_finish_window(source: Source, count: Count | None) -> bool:

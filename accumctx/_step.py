@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 
 from ._arguments import Update
 from ._errors import AccumulationError
-from ._guards import gradients, steps
+from ._guards import gradients, schedules, steps
 from ._passes import Turn
 from ._run import RUNS, Run
 from ._torch import params_by_id, rate_of, rescale, total_norm
@@ -43,6 +43,8 @@ def step(run: Run, turn: Turn, update: Update) -> bool | None:
             return False
         params = params_by_id(optimizers)
 
+    if run.schedules.loaded_counts:
+        run.schedules.check_loaded()
     has_weight = has_scaler = is_lost = False
     for window in windows:
         gradients.check_before_step(window, params, optimizers)
@@ -60,7 +62,7 @@ def step(run: Run, turn: Turn, update: Update) -> bool | None:
             run.own_step = steps.OwnStep(params if clips or has_scaler else None)
             _move_weights(run, turn, windows, optimizers, run.own_step)
             for scheduler in update.schedulers:
-                step_scheduler(run, scheduler)
+                step_scheduler(scheduler)
             for window in windows:
                 window.rate = rate_of(update.optimizers[0])
         else:
@@ -166,16 +168,18 @@ def _note_stepped(run: Run, windows: list[Window], optimizer: Optimizer, *, move
             run.peers.optimizer = weakref.ref(optimizer)
         window.stepped_by |= {id(optimizer)}
         window.model.history.steps_are_reported = True
+    run.schedules.optimizer = weakref.ref(optimizer)
+    if "initial_lr" in optimizer.param_groups[0]:
+        run.schedules.follow(optimizer)
     for place, followed in enumerate(run.gated_optimizers if moved else ()):
         run.scheduler_due[place] |= followed() is optimizer
 
 
-def step_scheduler(run: Run, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+def step_scheduler(scheduler: Any, *args: Any, **kwargs: Any) -> None:
     # Spare it torch's warning that it runs first, after a resume or behind a gate.
     if getattr(scheduler, "optimizer", None) is not None:
         scheduler.optimizer._opt_called = True
-    with run.advice.counting_moves_of(scheduler):
-        scheduler.step(*args, **kwargs)
+    schedules.step_once(scheduler, *args, **kwargs)
 
 
 def _zero_grad(optimizer: Optimizer) -> None:

@@ -233,11 +233,11 @@ def train_with_prepared_scheduler(accelerator):
     return model
 
 
-def case_prepared_scheduler_is_right_on_one_rank_and_warned_of_on_two():
+def case_prepared_scheduler_is_right_on_one_rank_and_refused_on_two():
     if ranks() == 1:
         assert_same(train_with_prepared_scheduler(make_accelerator()), wanted(schedule=decay))
     else:
-        with pytest.warns(AccumulationWarning, match="scheduler"):
+        with pytest.raises(AccumulationError, match="scheduler"):
             train_with_prepared_scheduler(make_accelerator())
 
 

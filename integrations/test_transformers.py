@@ -152,7 +152,7 @@ def test_a_stream_resumes_in_a_stateful_loader(stop_after):
         if state is not None:
             train.load_state_dict(state)
         for epoch in range(train.state.epoch, 2):
-            train.set_epoch(epoch)  # or datasets starts every later pass at the saved place too
+            train.set_epoch(epoch)
             for count, batch in enumerate(train, 1):
                 with accumulate(model, train) as micro:
                     micro.backward(exact_loss(model, batch), weight=targets(batch))

@@ -162,7 +162,8 @@ def _place(*, source: Shape, in_a_pass: Shape, between_passes: Shape) -> Shape:
             "carried": list_of(row(none_or(mark), _COUNT)),
             "micro_step": _COUNT,
             "owed": list_of(_FLAG),
-        }
+        },
+        optional={"schedulers": list_of(_INTEGER)},
     )
 
 
@@ -179,6 +180,13 @@ _NO_ORDER = where(lambda value: value is None)
 _EPOCHS = list_of(none_or(_INTEGER))
 _PASSES = {"passes": _INTEGER}
 _GENERATORS = {"generators": list_of(_BYTES), "live_workers": _FLAG}
+_BEYOND_TORCH = {"python": _PYTHON_RNG, "numpy": _NUMPY_RNG}
+_STREAM = record(
+    {"before": _COUNT},
+    optional={"first": _COUNT, "generators": list_of(_BYTES), "torch": _TORCH_RNG}
+    | _PASSES
+    | _BEYOND_TORCH,
+)
 # What is under "state" is of the loader's own design, and is its to judge.
 _OWN_STATE = record(
     {"state": _ANYTHING, "epochs": _EPOCHS}, optional=_PASSES | {"on_cpu": list_of(_FLAG)}
@@ -196,8 +204,8 @@ _BY_SAMPLES = record(_SAMPLER_SETTINGS | {"window_size": _COUNT})
 _BY_TOKENS = record(_SAMPLER_SETTINGS | {"window_tokens": _COUNT})
 
 _PLACES = {
-    "stream": _place(source=_ANY_LOADER, in_a_pass=_NO_ORDER, between_passes=_NO_ORDER),
-    "sequence": _place(source=_ANY_LOADER, in_a_pass=_NO_ORDER, between_passes=_NO_ORDER),
+    "stream": _place(source=_ANY_LOADER, in_a_pass=_STREAM, between_passes=_NO_ORDER),
+    "sequence": _place(source=_ANY_LOADER, in_a_pass=_STREAM, between_passes=_NO_ORDER),
     "loader with its own state": _place(
         source=_ANY_LOADER, in_a_pass=_OWN_STATE, between_passes=_OWN_STATE
     ),
@@ -205,7 +213,7 @@ _PLACES = {
         source=record(_LENGTH | _MAP_STYLE_SETTINGS),
         in_a_pass=record(
             _GENERATORS | {"torch": _TORCH_RNG, "epochs": _EPOCHS, "checksum": none_or(_INTEGER)},
-            optional=_PASSES | {"python": _PYTHON_RNG, "numpy": _NUMPY_RNG},
+            optional=_PASSES | _BEYOND_TORCH,
         ),
         between_passes=record(_GENERATORS, optional=_PASSES),
     ),

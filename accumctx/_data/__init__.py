@@ -13,8 +13,9 @@ from . import loaders
 from .map_style import MapSource
 from .planned import PlannedSource, window_sampler_of
 from .reader import END, Failure, Position, Reader, SourceState
-from .sources import SequenceSource, Source
-from .stateful import StatefulSource
+from .sources import Source
+from .stateful import RedrawnSource, StatefulSource, state_omits_order
+from .streams import SequenceSource, StreamSource
 
 __all__ = [
     "END",
@@ -35,9 +36,9 @@ def source_for(loader: Any) -> Source:
     if (sampler := window_sampler_of(loader)) is not None:
         return PlannedSource(loader, sampler)
     if loaders.has_own_state(loader):
-        return StatefulSource(loader)
+        return RedrawnSource(loader) if state_omits_order(loader) else StatefulSource(loader)
     if loaders.is_map_style(loader) and loader.in_order:
         return MapSource(loader)
     if loaders.is_sequence(loader) and loaders.working_length(loader) is not None:
         return SequenceSource(loader)
-    return Source(loader)
+    return StreamSource(loader)

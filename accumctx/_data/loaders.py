@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
+from types import CellType, FrameType
 from typing import Any
 
 import torch
@@ -16,6 +18,8 @@ from .reader import SourceState
 
 RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _MAX_NESTED_SAMPLERS = 4  # the limit also ends reference cycles
+_MAX_HOPS = 6  # from an iterator to the sampler behind it
+_MAX_ZIPPED = 16  # a longer tuple holds data, not iterators
 _PASS_COUNTERS = ("iteration", "_num_iter_calls")  # Accelerate's and Fabric's
 
 
@@ -159,6 +163,38 @@ def _sampler_chain(owner: Any) -> list[Any]:
         found.append(sampler)
         sampler = getattr(sampler, "sampler", None)
     return found
+
+
+def reads_from(loader: Any, kind: type) -> bool:
+    """Whether this generator, `map`, `zip` or the like reads from a sampler of this kind.
+
+    One that a generator reads from a global or from an object's attribute is missed.
+    """
+    nodes = [loader] if isinstance(loader, Iterator) else []
+    for _ in range(_MAX_HOPS):
+        nodes = list({id(each): each for node in nodes for each in _links(node)}.values())
+        if any(issubclass(type(node), kind) for node in nodes):
+            return True
+    return False
+
+
+def _links(node: Any) -> list[Any]:
+    """What `node` may be reading from. Its type is asked, as a dead proxy refuses `isinstance`."""
+    kind = type(node)
+    if issubclass(kind, DataLoader):
+        return samplers(node)
+    if issubclass(kind, Iterator):
+        return [*gc.get_referents(node), *getattr(node, "__dict__", {}).values()]
+    if kind in (CellType, FrameType) or (kind is tuple and len(node) <= _MAX_ZIPPED):
+        return gc.get_referents(node)
+    return []
+
+
+def shares_one_order(loader: Any) -> bool:
+    """Whether all ranks draw the same order and each takes its part, as Accelerate has them do."""
+    return stood_in_for(loader) is not None and any(
+        hasattr(sampler, "process_index") for sampler in samplers(loader)
+    )
 
 
 def _pass_counter(loader: Any) -> str | None:

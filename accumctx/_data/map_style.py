@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from .. import _randomness
-from .._errors import warn
 from . import loaders
 from .reader import Position, Reader, SourceState
 from .sources import Source
@@ -55,17 +54,21 @@ class MapSource(Source):
     def serves_every_rank(self) -> bool:
         # Any other order may owe something to the saving rank's own randomness.
         name = type(loaders.samplers(self.loader)[-1]).__name__
-        return name in ("SequentialSampler", "DistributedSampler")
+        is_fixed = name in ("SequentialSampler", "DistributedSampler")
+        return is_fixed or loaders.shares_one_order(self.loader)
+
+    @override
+    def obstacle(self, position: Position) -> str | None:
+        if not _keeps_one_iterator(self.loader):
+            return None
+        return (
+            "This loader reads all its passes from one iterator, so its order cannot be repeated. "
+            "Use a plain DataLoader with persistent_workers=True, which keeps its workers too."
+        )
 
     @override
     def prepare(self, position: Position | None, epoch: int) -> None:
         self._generators_at_resume = None
-        if position is not None and _keeps_one_iterator(self.loader):
-            warn(
-                "This loader reads all its passes from one iterator, so its order could not be "
-                "repeated, and a resumed pass may repeat some samples and miss others. Use a "
-                "plain DataLoader with persistent_workers=True, which keeps its workers too."
-            )
         # Now rather than when the pass starts, as the loop may yet seed them for that pass:
         #     train.load_state_dict(state)
         #     generator.manual_seed(train.state.epoch)
@@ -82,7 +85,7 @@ class MapSource(Source):
     def _open(self, position: Position | None) -> Reader:
         loader = self.loader
         if position is not None and position.exhausted and position.source_state is None:
-            return super()._open(position)  # see `was_read_as_stream`
+            return Reader(iter(()), taken=len(loader))  # another kind of source saved its end
         if position is None or position.source_state is None:
             return self._read(self._present_state(has_live_workers(loader)), None)
         saved = position.source_state
@@ -146,17 +149,26 @@ class MapSource(Source):
         if position is not None and position.begun:
             tap.start()
             if state["checksum"] not in (None, tap.skipped_checksum):
-                warn(
-                    "The sampler's order could not be repeated, so the rest of this pass will "
-                    "repeat some samples and miss others. Make its order depend on a seed and "
-                    "set_epoch() alone, or use a WindowSampler."
-                )
+                tap.before_iter = None
+                return self._start_again()
         tap.before_iter = None  # a cycle would keep workers: loader, iterator, tap, this, loader
 
         def snapshot(note: TapNote | None) -> SourceState:
             return state if note is None else {**state, "checksum": note.checksum}
 
         return Reader(iterator, snapshot, taken, tap.notes)
+
+    def _start_again(self) -> Reader:
+        if self.strict:
+            raise self.lost_place(
+                "The sampler's order is not the saved one, so some samples would be repeated and "
+                "others missed. Make it depend on a seed and set_epoch() alone, or use a "
+                "WindowSampler."
+            )
+        reader = self._open(None)
+        reader.read_first()  # while the samplers are at the saved epoch
+        reader.start_state = reader.snapshot()
+        return reader
 
 
 def _samplers_are_built_in(loader: Any) -> bool:

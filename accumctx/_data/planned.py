@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import threading
 import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
-from types import CellType, FrameType
 from typing import Any
 
-from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from .. import _randomness
@@ -20,9 +17,6 @@ from .._sampler import Planned, WindowSampler
 from . import loaders
 from .reader import Failure, Position, Reader, SourceState
 from .sources import Source
-
-_MAX_HOPS = 6  # from an iterator to the sampler behind it
-_MAX_ZIPPED = 16  # a longer tuple holds data, not iterators
 
 
 class PlannedSource(Source):
@@ -167,7 +161,7 @@ def window_sampler_of(loader: Any) -> WindowSampler | None:
             if isinstance(sampler, WindowSampler):
                 _check_window_ends_survive(holder, batched_again=depth > 0)
                 return sampler
-    if _hides_window_sampler(loader):
+    if loaders.reads_from(loader, WindowSampler):
         raise AccumulationError(
             f"This {type(loader).__name__} reads from a WindowSampler that wrap() cannot follow, "
             "so its windows would be ignored and its order would never change. Wrap the DataLoader "
@@ -189,28 +183,3 @@ def _check_window_ends_survive(holder: Any, *, batched_again: bool) -> None:
             "in_order=False lets batches cross the WindowSampler's window ends. "
             "Build the DataLoader with in_order=True."
         )
-
-
-def _hides_window_sampler(loader: Any) -> bool:
-    """Whether this generator, `map`, `zip` or the like reads from a WindowSampler.
-
-    One that a generator reads from a global or from an object's attribute is missed.
-    """
-    nodes = [loader] if isinstance(loader, Iterator) else []
-    for _ in range(_MAX_HOPS):
-        nodes = list({id(each): each for node in nodes for each in _links(node)}.values())
-        if any(issubclass(type(node), WindowSampler) for node in nodes):
-            return True
-    return False
-
-
-def _links(node: Any) -> list[Any]:
-    """What `node` may be reading from. Its type is asked, as a dead proxy refuses `isinstance`."""
-    kind = type(node)
-    if issubclass(kind, DataLoader):
-        return loaders.samplers(node)
-    if issubclass(kind, Iterator):
-        return [*gc.get_referents(node), *getattr(node, "__dict__", {}).values()]
-    if kind in (CellType, FrameType) or (kind is tuple and len(node) <= _MAX_ZIPPED):
-        return gc.get_referents(node)
-    return []

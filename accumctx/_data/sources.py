@@ -5,25 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
-from typing_extensions import override
 
 from .. import _randomness
 from .._batches.counting import count_samples, count_stacked
-from .._errors import AccumulationError, warn
+from .._errors import UNLESS_STRICT, AccumulationError
+from .._torch import world
 from . import loaders
 from .reader import END, Position, Reader, SourceState
 from .repeats import repeats_in
 
 
 class Source:
-    """A user's loader, and how to open it.
-
-    This class serves any iterable, whose place cannot be restored. Each subclass serves a kind of
-    loader whose place can be.
-    """
+    """A user's loader, and how to open it. Each subclass serves one kind of loader."""
 
     kind = "stream"  # checkpoints hold these words
-    resumable = False
+    resumable = False  # opening it at a position moves it there, wherever it stood
+    strict = True  # as the latest load was: a place that is not found again is an error
     plans_filler = False  # its sampler gives short ranks their filler
 
     def __init__(self, loader: Any) -> None:
@@ -36,6 +33,7 @@ class Source:
         self._open_readers: set[Reader] = set()
         # An iterator that a pass left, and the batch that was read ahead from it; see `close`.
         self._left_over: tuple[Any, list[Any]] = None, []
+        self._filler = END
         self._has_yielded = False
         self._used_up = False  # it has yielded, and a pass has since seen its end
 
@@ -56,14 +54,21 @@ class Source:
             identity |= loaders.order_settings(self.loader)
         return identity
 
-    def was_read_as_stream(self, saved_identity: dict[str, Any]) -> bool:
-        """Whether the state is from 0.1.0, to which a stand-in such as Fabric's was a stream."""
-        is_stand_in = loaders.stood_in_for(self.loader) is not None
-        return is_stand_in and saved_identity["kind of loader"] == Source.kind != self.kind
+    def earlier_kinds(self) -> list[str]:
+        """What older releases took it for. To 0.1.0 a stand-in such as Fabric's was a stream."""
+        return [] if loaders.stood_in_for(self.loader) is None else [Source.kind]
 
     def serves_every_rank(self) -> bool:
-        """Whether any rank may resume from a position that another rank saved in mid-pass."""
+        """Whether any rank may resume from a position that another rank saved."""
         return True  # it holds nothing but counts
+
+    def obstacle(self, position: Position) -> str | None:
+        """Why it cannot go on from `position`, and what to do, if that shows before reading."""
+        return None
+
+    def lost_place(self, reason: str) -> AccumulationError:
+        """The error for what shows only on reading."""
+        return AccumulationError(f"The saved pass cannot be resumed. {reason} {UNLESS_STRICT}")
 
     # Between passes
 
@@ -89,6 +94,8 @@ class Source:
         """Start a pass, afresh or from `position`."""
         (iterator, batches), self._left_over = self._left_over, (None, [])
         numbers_before = _numbers_in(iterator)
+        if position is not None and position.begun and world()[1] > 1:
+            self._fetch_filler()
         repeats = repeats_in(self.loader, position)
         reader = self._open(position)
         seeks = position is not None and (self.resumable or position.exhausted)
@@ -137,9 +144,7 @@ class Source:
         return 0, 0, 0, False
 
     def _open(self, position: Position | None) -> Reader:
-        if position is not None and position.exhausted:
-            return Reader(iter(()), taken=self.length() or 0)
-        return Reader(iter(self.loader))
+        raise NotImplementedError
 
     def _own_batches_before(self, position: Position | None) -> int:
         """The position's index without the filler that a short rank may have been given."""
@@ -161,8 +166,19 @@ class Source:
         self._has_yielded |= reader.taken > 0
         self._used_up = self._has_yielded and reader.exhausted
 
+    def _fetch_filler(self) -> None:
+        """Before a resume on several ranks, where `any_batch` would come too late.
+
+        Accelerate's `iter()` is a collective, which a short rank must not enter alone.
+        """
+        if loaders.shares_one_order(self.loader):
+            self._filler = self._first_batch()
+
     def any_batch(self) -> Any:
         """A batch to use as filler, for a rank that resumed with none left; END if it has none."""
+        return self._first_batch() if self._filler is END else self._filler
+
+    def _first_batch(self) -> Any:
         with _randomness.forked():
             before = loaders.generator_states(self.loader)
             batch = next(iter(self.loader), END)
@@ -192,47 +208,12 @@ class Source:
         return min(batch_size, len(batch_sampler.sampler) - samples_before)
 
 
-class SequenceSource(Source):
-    """A list of batches, or anything else that is read by index. A position is just an index."""
-
-    kind = "sequence"
-    resumable = True
-
-    @override
-    def prepare(self, position: Position | None, epoch: int) -> None:
-        if position is not None and position.index and not _loops_by_index(self.loader):
-            warn(
-                f"{type(self.loader).__name__} has an __iter__ of its own. If that shuffles, its "
-                "order could not be repeated, and the rest of this pass will repeat some samples "
-                "and miss others. Shuffle with DataLoader(batches, batch_size=None, shuffle=True)."
-            )
-
-    @override
-    def _open(self, position: Position | None) -> Reader:
-        start, length = self._own_batches_before(position), len(self.loader)
-        if _loops_by_index(self.loader):
-            return Reader(map(self.loader.__getitem__, range(start, length)), taken=start)
-        reader = Reader(iter(self.loader), taken=start)
-        reader.pass_over(start)
-        return reader
-
-    @override
-    def count(self, batch: Any, reader: Reader) -> int | str:
-        return count_samples(batch)
-
-
 def _stacks_samples(loader: Any) -> bool:
     """Whether every field of the loader's batches is stacked along its first dimension."""
     collate_fn = getattr(loader, "collate_fn", None)
     if not (isinstance(loader, DataLoader) and collate_fn is default_collate):
         return False
     return loaders.yields_what_it_collates(loader)
-
-
-def _loops_by_index(sequence: Any) -> bool:
-    """Whether it has no `__iter__`, or has it from Python, torch or NumPy."""
-    owner = next((kind for kind in type(sequence).__mro__ if "__iter__" in vars(kind)), list)
-    return owner.__module__.partition(".")[0] in ("builtins", "collections", "numpy", "torch")
 
 
 def _numbers_in(iterator: Any) -> dict[str, int]:

@@ -13,8 +13,8 @@ from typing_extensions import override
 
 from .. import _randomness
 from .._errors import warn
-from .._torch import world
 from . import loaders
+from .map_style import MapSource
 from .reader import END, Position, Reader, SourceState
 from .sources import Source
 
@@ -33,31 +33,27 @@ class StatefulSource(Source):
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        self._filler = END
+        self._has_loaded = False
         self._has_warned = False
 
     @override
     def serves_every_rank(self) -> bool:
-        return False  # there is no telling what the loader's own state holds
+        # There is no telling what its own state holds, unless each rank reads as far in one order.
+        samplers = loaders.samplers(self.loader)
+        is_even = any(getattr(sampler, "even_batches", False) for sampler in samplers)
+        return is_even and loaders.shares_one_order(self.loader)
+
+    @override
+    def obstacle(self, position: Position) -> str | None:
+        if position.source_state is not None or not position.index:
+            return None
+        return "The loader's own state_dict() had failed when this state was saved. Mend it."
 
     @override
     def prepare(self, position: Position | None, epoch: int) -> None:
         # Each pass loads it again, as an evaluation may come first. This reports a fault early.
         if position is not None and position.source_state is not None:
             self._load_state(position.source_state)
-            if _state_loses_order(self.loader, position):
-                warn(
-                    "This loader's own state leaves out how its sampler shuffled, so the order "
-                    "could not be repeated, and samples may be repeated or missed. Use a plain "
-                    "DataLoader, which wrap() resumes exactly, or a sampler that is seeded by its "
-                    "epoch, as with Accelerate's use_seedable_sampler=True."
-                )
-        elif position is not None and position.index:
-            warn(
-                "The loader's own state_dict() had failed when this state was saved. The pass "
-                "starts afresh and skips as many batches as it had read, so if the order differs "
-                "it will repeat some samples and miss others. Mend that state_dict()."
-            )
 
     @override
     def between_passes(self, reader: Reader) -> SourceState | None:
@@ -69,27 +65,27 @@ class StatefulSource(Source):
 
     @override
     def _open(self, position: Position | None) -> Reader:
+        if position is not None and position.exhausted and position.source_state is None:
+            return Reader(iter(()), taken=self.length() or 0)
         if position is None or position.source_state is None:
-            reader = self._read(taken=self._own_batches_before(position))
-            reader.pass_over(reader.taken)
-            return reader
+            return self._read_afresh()
         state = position.source_state
         if not position.begun:
             return self._resume(position, state)
-        if world()[1] > 1:
-            self._fetch_filler()
         with loaders.at_epochs(self.loader, state["epochs"]):
             return self._resume(position, state)
 
+    @override
     def _fetch_filler(self) -> None:
         """Reading moves the loader's place, so filler is fetched before that place is restored."""
         for _ in range(2):  # the first try may meet only the end of a pass
             if self._filler is END:
-                self._filler = super().any_batch()
+                self._filler = self._first_batch()
 
     def _load_state(self, state: SourceState) -> None:
         own = _copy_to_load(state)  # it may keep and change it
         self.loader.load_state_dict(own)
+        self._has_loaded = True
         loaders.restore_pass_count(self.loader, state)
         # Accelerate's `state_dict` returns a field that a load leaves as it was.
         if "dl_state_dict" in getattr(self.loader, "__dict__", ()):
@@ -103,6 +99,8 @@ class StatefulSource(Source):
             finished = True
             if "passes" in state:  # it would have counted this one on being asked for more
                 state = {**state, "passes": state["passes"] + 1}
+        if finished and position.index < position.known_length and loaders.shares_one_order(loader):
+            self._first_batch()  # the longer ranks' `iter()` is a collective
         with _randomness.forked():
             self._load_state(state)
             if finished or not position.begun:
@@ -126,10 +124,16 @@ class StatefulSource(Source):
 
         # Some loaders take the state of a finished pass to mean one more, empty, pass.
         with _randomness.forked():
-            reader = self._read(taken=0)
+            reader = self._read_afresh()
         reader.start_state = reader.snapshot()
         reader.read_first()
         return reader
+
+    def _read_afresh(self) -> Reader:
+        if self._has_loaded:
+            self._has_loaded = False
+            forget_loaded_place(loaders.innermost(self.loader))
+        return self._read(taken=0)
 
     def _read(self, taken: int) -> Reader:
         loader = self.loader
@@ -154,9 +158,26 @@ class StatefulSource(Source):
             self._has_warned = True
             warn(
                 f"The loader's own state_dict() could not be taken ({error!r}). Training is not "
-                "affected, but a resume from this pass may repeat some samples and miss others. "
-                "Mend that state_dict() if you resume from checkpoints."
+                "affected, but this pass cannot be resumed. Mend that state_dict() if you resume "
+                "from checkpoints."
             )
+
+
+class RedrawnSource(MapSource):
+    """A StatefulDataLoader whose state omits its order. It is resumed as a plain DataLoader is."""
+
+    @override
+    def earlier_kinds(self) -> list[str]:
+        return [StatefulSource.kind]
+
+    @override
+    def open(self, position: Position | None) -> Reader:
+        inner = loaders.innermost(self.loader)
+        if inner._initial_iter_for_state_dict:
+            inner.load_state_dict({})  # `prepare` has begun a pass, from randomness that is gone
+        if position is not None:
+            inner.next_iter_state = None  # after Accelerate's `load_state` it would skip as well
+        return super().open(position)
 
 
 def _copy_with_tensors(value: Any) -> tuple[Any, list[Tensor]]:
@@ -182,18 +203,24 @@ def _copy_to_load(state: SourceState) -> Any:
     return copy.deepcopy(own, replacements) if replacements else own
 
 
-def _state_loses_order(loader: Any, position: Position) -> bool:
+def state_omits_order(loader: Any) -> bool:
     """Whether torchdata's loader has one of torch's random samplers, which save nothing.
 
-    Accelerate builds such a loader from `shuffle=True`. It does no harm where the next order is
-    yet to be drawn, from the loop's own randomness.
+    Accelerate builds such a loader from `shuffle=True`.
     """
     if not (loaders.is_map_style(loader) and hasattr(loader, "next_iter_state")):
         return False
-    if type(loaders.samplers(loader)[-1]) not in loaders.RANDOM_SAMPLERS:
-        return False
-    in_mid_pass = position.begun and position.index != loaders.trusted_length(loader)
-    return in_mid_pass or bool(loaders.generators(loader))
+    return type(loaders.samplers(loader)[-1]) in loaders.RANDOM_SAMPLERS and loader.in_order
+
+
+def forget_loaded_place(loader: Any) -> None:
+    """A stream of `datasets` starts each pass at a loaded place, until its epoch changes."""
+    dataset: Any = loader.dataset if isinstance(loader, DataLoader) else loader
+    for each in (dataset, *getattr(dataset, "__dict__", {}).values()):
+        if "_starting_state_dict" in getattr(each, "__dict__", ()):
+            each._starting_state_dict = None
+            if getattr(loader, "persistent_workers", False):
+                loader._iterator = None  # each worker has a copy that was loaded
 
 
 def point_state_at(loader: object, iterator: Any) -> None:

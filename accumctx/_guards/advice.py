@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from .._batches import arrays_in
 from .._errors import warn
 from .._model import Model
 from .._norms import BATCH_NORM_REMEDY, batch_norms, listed
 from .._passes import Turn
-from .._torch import leaves_of, rate_of
+from .._torch import leaves_of
 from .._window import Term, Window
 
 
@@ -25,11 +22,8 @@ class Advice:
 
     def __init__(self) -> None:
         self.needs_labels = True  # unless the latest loss was read, or came with a weight
-        self.idle_rests = 0
         self.heard_from: set[int] = set()  # the ids of optimizers whose step has fired a hook
-        self.rates: dict[int, Any] = {}  # as last seen, by the id of the optimizer
         self._topics: set[str] = set()
-        self._rate_moves: dict[int, list[Turn]] = {}  # batches in a row on which one has changed
         self._early: _EarlySteps | None = None
 
     def _warn_once(self, topic: str, message: str) -> None:
@@ -92,51 +86,6 @@ class Advice:
         """As the batch is read, since the loop may pop them or move them to a device."""
         with suppress(Exception):  # a batch that cannot be looked into is no reason to stop a loop
             turn.contents = arrays_in(batch)
-
-    def check_idle_rest(self) -> None:
-        """A resumed pass has had no block. Only repeating that shows that it is no evaluation."""
-        self.idle_rests += torch.is_grad_enabled()
-        if self.idle_rests == 2 and torch.is_grad_enabled():
-            warn(
-                "The rest of the resumed pass has been read twice with no block. Like an "
-                "evaluation, that leaves it pending, so training will never get past it. Skip a "
-                "batch with micro.backward(loss, weight=0) rather than `continue`. If these were "
-                "evaluations, run them under torch.no_grad()."
-            )
-
-    # The schedule
-
-    def check_rate(self, optimizer: Optimizer, turn: Turn) -> None:
-        """Look at its learning rate as a block begins."""
-        key, rate = id(optimizer), rate_of(optimizer)
-        before, self.rates[key] = self.rates.get(key), rate
-        if type(rate) is Tensor or before is None or rate == before:  # a tensor would make us wait
-            return
-        moves = self._rate_moves.get(key, [])
-        moves = moves[-3:] if moves and moves[-1].place == turn.place - 1 else []
-        moves = self._rate_moves[key] = [*moves, turn]
-        # One move in mid-window is a plateau scheduler or a hand-set rate; a run of them is not.
-        if len(moves) >= 3 and sum(each.micro_step > 0 for each in moves) >= 2:
-            self._warn_once(
-                "learning rate",
-                "The learning rate changes on every micro-batch, so the schedule runs `steps` "
-                "times too fast. Step the scheduler through micro.step(optimizer, scheduler), or "
-                "use the one that loader.gate(optimizer, scheduler) returns.",
-            )
-
-    @contextmanager
-    def counting_moves_of(self, scheduler: Any) -> Iterator[None]:
-        """Around one step of a scheduler. Accelerate's moves the one inside it for each rank."""
-        inner = getattr(scheduler, "scheduler", None)
-        before = inner.last_epoch if isinstance(inner, LRScheduler) else None
-        yield
-        if inner is not None and before is not None and (moves := inner.last_epoch - before) > 1:
-            self._warn_once(
-                "scheduler",
-                f"{type(scheduler).__name__}.step() moved its schedule {moves} times for "
-                "one update, so the schedule depends on the number of ranks. Leave the scheduler "
-                "out of accelerator.prepare(), and give it a length of loader.total_steps(epochs).",
-            )
 
 
 class _EarlySteps:

@@ -26,6 +26,12 @@ SKIPPED_WITH_TOTALS = (
     "its own totals, so it makes no update. Run the block and its backward on every batch, and "
     "filter samples before wrap() sees them."
 )
+IDLE_REST = (
+    "The rest of the resumed pass has been read twice with no block. Like an evaluation, that "
+    "leaves it pending, so training will never get past it. Skip a batch with "
+    "micro.backward(loss, weight=0) rather than `continue`. If these were evaluations, run them "
+    "under torch.no_grad()."
+)
 ANOTHER_IS_OPEN = (
     "The optimizer holds a model whose window has not had its closing backward, so it would step "
     "on part of a gradient. Step after every model's micro.backward()."

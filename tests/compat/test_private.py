@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from accumctx import _torch, wrap
+from accumctx import _torch
 from accumctx._check.trials import WideBase, argument_names, batch_in_float64
 from accumctx._data import loaders, map_style
 from accumctx._data.reader import pass_token
@@ -112,7 +112,7 @@ def test_a_scheduler_told_of_a_step_does_not_warn():
     schedulers = decay(sgd(make_model())), decay(sgd(make_model()))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        step_scheduler(wrap([])._run, schedulers[0])
+        step_scheduler(schedulers[0])
         assert not caught
         schedulers[1].step()
         assert len(caught) == 1
@@ -161,6 +161,16 @@ def test_dropping_the_pass_that_a_stateful_loaders_state_has_started():
     order.reverse()
     loaders.drop_early_iterator(loader)
     assert [batch.item() for batch in loader] == [1, 0]
+
+
+def test_a_stateful_loader_tells_of_a_pass_that_it_has_begun_or_been_loaded_for():
+    loader = StatefulDataLoader(range(5))
+    state = loader.state_dict()
+    assert loader._initial_iter_for_state_dict and loader.next_iter_state is None
+    loader.load_state_dict({})
+    assert not loader._initial_iter_for_state_dict and loader._iterator is None
+    loader.load_state_dict(state)
+    assert loader.next_iter_state is state
 
 
 def test_a_graph_node_tells_its_gradients_dtypes():

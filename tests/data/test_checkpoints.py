@@ -1,13 +1,15 @@
 """What a saved state records, and which batches come after it is loaded."""
 
+import functools
 import itertools
 import random
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.utils.data import DataLoader
 
-from accumctx import AccumulationError, AccumulationWarning, WindowSampler, accumulate, wrap
+from accumctx import AccumulationError, WindowSampler, accumulate, wrap
 from tests.support.loaders import LOADERS, Subclassed, stateful
 from tests.support.models import Dies
 from tests.support.oracle import (
@@ -117,33 +119,71 @@ def test_rolling_back_in_the_same_process():
     assert_same(train(loader, model=model), big_batch(chunked(batches, 2)))
 
 
-def test_a_plain_stream_restores_the_counters_starts_afresh_and_warns():
-    state = state_after(wrap(iter(range(9)), 2), 5)
-    with pytest.warns(AccumulationWarning, match="StatefulDataLoader"):
-        loader = resumed(wrap(iter(range(9)), 2), state)
-    assert (loader.state.global_step, consume(loader)) == (2, list(range(9)))
-
-
-def test_an_order_that_cannot_be_repeated_warns():
-    class Unrepeatable(list):
+@pytest.mark.parametrize("kind", ["sampler", "list of batches"])
+def test_another_order_raises_or_starts_the_pass_again(kind):
+    class Shuffled(list):
         def __iter__(self):
-            return iter(random.SystemRandom().sample(range(50), 50))
+            return iter(self.rng.sample(range(50), 50))
 
-    loader = resumed(
-        numbers(50, sampler=Unrepeatable(range(50))),
-        state_after(numbers(50, sampler=Unrepeatable(range(50))), 9),
-    )
-    with pytest.warns(AccumulationWarning, match="use a WindowSampler"):
+    def build(seed):
+        order = Shuffled(range(50))
+        order.rng = random.Random(seed)
+        return wrap(DataLoader(range(50), None, sampler=order) if kind == "sampler" else order, 3)
+
+    state = state_after(build(0), 9)
+    assert consume(resumed(build(0), state)) == consume(build(0))[9:]
+    loader = resumed(build(1), state)
+    with pytest.raises(AccumulationError, match=r"order.*strict=False.*dcp.load"):
         consume(loader)
+    loader.load_state_dict(state, strict=False)
+    assert sorted(consume(loader)) == list(range(50))
+    assert (loader.state.global_step, loader.state.epoch) == (3 + 17, 1)
 
 
-def test_batches_carried_from_a_replaced_loader_are_reported_lost():
-    loader = wrap(range(3), 2, tail="carry")
-    consume(loader)
-    loader.loader = range(10, 15)
-    with pytest.warns(AccumulationWarning, match="save at a window's end"):
-        again = resumed(wrap(range(10, 15), 2, tail="carry"), loader.state_dict())
-    assert (consume(again), again.state.global_step) == ([10, 11, 12, 13, 14], 4)
+def test_a_pass_that_was_started_again_can_itself_be_resumed():
+    state = state_after(numbers(sampler=range(20)), 3)
+    (loader := numbers(sampler=range(19, -1, -1))).load_state_dict(state, strict=False)
+    again = resumed(numbers(sampler=range(19, -1, -1)), state_after(loader, 6))
+    assert consume(again) == [[7, 6], [5, 4], [3, 2], [1, 0]]
+
+
+def test_strict_false_keeps_a_place_that_can_be_restored_and_else_starts_again():
+    state = state_after(numbers(), 6)
+    for loader, wanted in (numbers(), 4), (numbers(batch_size=4), 5), (numbers(steps=2), 10):
+        loader.load_state_dict(state, strict=False)
+        assert (loader.state.global_step, len(consume(loader))) == (2, wanted)
+    with pytest.raises(ValueError, match="damaged"):
+        numbers().load_state_dict(state | {"epoch": "text"}, strict=False)
+    with pytest.raises(TypeError, match="strict must be True or False"):
+        numbers().load_state_dict(state, strict="no")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_errors_way_to_pass_strict_through_dcp_works(tmp_path):
+    consume(loader := numbers(), 3)
+    dcp.save({"train": loader}, checkpoint_id=tmp_path)
+    loader = numbers(batch_size=4)
+    with pytest.raises(ValueError, match="functools.partial") as error:
+        dcp.load({"train": loader}, checkpoint_id=tmp_path)
+    exec(str(error.value).split("`")[-2], {"loader": loader, "functools": functools})
+    dcp.load({"train": loader}, checkpoint_id=tmp_path)
+    assert (loader.state.global_step, len(consume(loader))) == (1, 5)
+
+
+@pytest.mark.parametrize("replaced", ["before the save", "after the load"])
+def test_batches_carried_from_a_replaced_loader_are_lost_only_if_that_is_accepted(replaced):
+    def resume(strict):
+        again = wrap(range(10, 15) if replaced == "before the save" else range(3), 2, tail="carry")
+        again.load_state_dict(loader.state_dict(), strict=strict)
+        again.loader = range(10, 15)
+        return consume(again), again.state.global_step
+
+    consume(loader := wrap(range(3), 2, tail="carry"))
+    if replaced == "before the save":
+        loader.loader = range(10, 15)
+    with pytest.raises(ValueError, match="since been replaced.*window's end.*strict=False"):
+        resume(strict=True)
+    assert resume(strict=False) == ([10, 11, 12, 13, 14], 4)
 
 
 def test_between_passes_the_split_may_change():
@@ -188,14 +228,16 @@ def test_a_generator_that_the_loop_seeds_for_each_pass_is_not_overruled():
     assert second_pass(resume=True) == second_pass(resume=False)
 
 
-def test_a_rest_that_the_loop_always_skips_warns():
+def test_a_rest_that_the_loop_always_skips_raises():
     loader = resumed(numbers(), state_after(numbers(), 9))
     with torch.no_grad():
         assert [len(list(loader)) for _ in range(3)] == [1] * 3
     list(loader)
-    with pytest.warns(AccumulationWarning, match=r"never get past it.*weight=0"):
+    with pytest.raises(AccumulationError, match=r"never get past it.*weight=0"):
         list(loader)
     assert consume(loader) == [[18, 19]]
+    between_passes = resumed(numbers(), loader.state_dict())
+    assert [len(list(between_passes)) for _ in range(3)] == [10] * 3
 
 
 @pytest.mark.parametrize("steps", [1, 2])

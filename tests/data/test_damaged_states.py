@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from accumctx import accumulate, wrap
-from tests.support.loaders import LOADERS, Unsized
+from tests.support.loaders import LOADERS
 from tests.support.states import consume, numbers, resumed, state_after
 
 # Workers add no field to a state, bar those in a loader's own.
@@ -17,12 +17,12 @@ KINDS = {
     name: make
     for name, make in LOADERS.items()
     if "workers" not in name and "persistent" not in name
-} | {"plain stream": lambda: Unsized(LOADERS["sequence"]())}
+}
 DROPPED = object()
 REPLACEMENTS = [DROPPED, None, True, 7, 1.5, "text", [], {}, torch.tensor([1.0, 2.0])]
 # In these, and in a sampler's epoch, a number and None are both right. A swap makes a sound state
 # of another loader.
-NUMBER_OR_NONE = ("length", "dataset size", "batch_size")
+NUMBER_OR_NONE = ("length", "dataset size", "batch_size", "checksum")
 
 
 def build(kind):
@@ -81,7 +81,6 @@ def damaged(state):
         yield from ((path, replaced(state, path, new)) for new in news)
 
 
-@pytest.mark.filterwarnings("ignore::accumctx.AccumulationWarning")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.slow
 def test_a_damaged_state_is_refused_or_trains_the_same_data(kind):
@@ -102,7 +101,6 @@ def test_a_damaged_state_is_refused_or_trains_the_same_data(kind):
         assert refused > 100
 
 
-@pytest.mark.filterwarnings("ignore::accumctx.AccumulationWarning")
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_refused_state_changes_nothing(kind):
     states = train_on(build(kind))[1]

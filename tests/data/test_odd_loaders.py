@@ -382,9 +382,11 @@ def test_a_state_dict_that_fails_does_not_stop_training():
         for batch in itertools.islice(loader, 2):
             train_on(model, loader, batch, sgd(model))
     assert_same(model, big_batch([batches[:2]]))
-    with pytest.warns(AccumulationWarning, match="had failed|could not be taken"):
+    with pytest.raises(ValueError, match="had failed.*strict=False"):
         resumed.load_state_dict(loader.state_dict())
-        assert_same(train(resumed), big_batch([batches[2:]]))
+    resumed.load_state_dict(loader.state_dict(), strict=False)
+    with pytest.warns(AccumulationWarning, match="could not be taken"):
+        assert_same(train(resumed), big_batch(chunked(batches, 2)))
 
 
 def test_a_batch_is_counted_before_the_loop_pops_from_it_whatever_came_before():

@@ -112,7 +112,7 @@ def test_a_subclass_with_persistent_workers_resumes(monkeypatch):
     assert_resumes(monkeypatch, lambda: Subclassed(DATA, 2, shuffle=True, **PERSISTENT), 4)
 
 
-def test_a_resume_of_one_endless_shuffled_iterator_warns():
+def test_a_resume_of_one_endless_shuffled_iterator_raises():
     class Endless(DataLoader):
         def __init__(self, shuffle):
             super().__init__(DATA, 2, shuffle)
@@ -122,23 +122,14 @@ def test_a_resume_of_one_endless_shuffled_iterator_warns():
             return (next(self.batches) for _ in range(len(self)))
 
     train(loader := wrap(Endless(shuffle=True), 2))
-    with pytest.warns(AccumulationWarning, match="order could not be repeated"):
+    with pytest.raises(ValueError, match="order cannot be repeated.*strict=False"):
         wrap(Endless(shuffle=True), 2).load_state_dict(loader.state_dict())
     train(loader := wrap(Endless(shuffle=False), 2))
     wrap(Endless(shuffle=False), 2).load_state_dict(loader.state_dict())
 
 
-def test_a_resume_warns_if_the_loaders_own_state_leaves_out_its_order():
-    def make():
-        return wrap(stateful(DATA, 2, sampler=RandomSampler(DATA)), 1)
-
-    model, loader = make_model(), make()
-    batches = iter(loader)
-    train_on(model, loader, next(batches), sgd(model))
-    with pytest.warns(AccumulationWarning, match="leaves out how its sampler shuffled"):
-        make().load_state_dict(loader.state_dict())
-    list(batches)
-    make().load_state_dict(loader.state_dict())
+def test_a_loader_whose_own_state_leaves_out_its_order_resumes(monkeypatch):
+    assert_resumes(monkeypatch, lambda: stateful(DATA, 2, sampler=RandomSampler(DATA)), 1)
 
 
 def test_it_resumes_over_a_window_sampler(monkeypatch):
@@ -156,12 +147,21 @@ def test_it_resumes_over_a_window_sampler(monkeypatch):
 
 
 @pytest.mark.parametrize("batches_read", [3, 7])
-def test_a_state_from_when_it_was_read_as_a_stream_loads(batches_read):
-    model, old = make_model(), wrap(Unsized(by_epoch()), 3)
+@by_name(
+    ("old", "new"),
+    {
+        "a stream": (lambda: Unsized(by_epoch()), lambda: CopiesFields(by_epoch())),
+        "its own state": (
+            lambda: stateful(DATA, 2, shuffle=True),
+            lambda: stateful(DATA, 2, sampler=RandomSampler(DATA)),
+        ),
+    },
+)
+def test_a_state_from_when_it_was_read_in_another_way_loads(old, new, batches_read):
+    model, old, loader = make_model(), wrap(old(), 3), wrap(new(), 3)
     for batch in itertools.islice(old, batches_read):
         train_on(model, old, batch, sgd(model))
         state = old.state_dict()
-    loader = wrap(CopiesFields(by_epoch()), 3)
     in_mid_pass = batches_read < 7
     with pytest.warns(AccumulationWarning, match="afresh") if in_mid_pass else nullcontext():
         loader.load_state_dict(state)

@@ -4,7 +4,6 @@ Each loop below takes `advice`. With None it makes its mistake. Otherwise it fol
 the message, and returns what it trained and what plain PyTorch trains.
 """
 
-import copy
 import itertools
 
 import pytest
@@ -14,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from accumctx import AccumulationError, AccumulationWarning, WindowSampler, accumulate, check, wrap
-from tests.support.loaders import StatefulStream, Unsized
+from tests.support.loaders import Unsized
 from tests.support.models import Gan
 from tests.support.oracle import (
     TOKENS,
@@ -352,7 +351,7 @@ def clipping_on_every_batch(advice):
     return model, big_batch(WINDOWS, clip=0.01)
 
 
-@told("learning rate changes", "micro.step(optimizer, scheduler)", "gate(optimizer, scheduler)")
+@told("schedule moves on every", "micro.step(optimizer, scheduler)", "gate(optimizer, scheduler)")
 def a_scheduler_on_every_batch(advice):
     model, optimizer, loader = start()
     scheduler = decay(optimizer)
@@ -494,22 +493,6 @@ def a_window_sampler_as_the_sampler(advice):
 def steps_beside_a_window_sampler(advice):
     loader = DataLoader(DATA, batch_sampler=WindowSampler(DATA, 8, batch_size=3, shuffle=False))
     return train(wrap(loader) if advice else wrap(loader, 4)), big_batch(WINDOWS)
-
-
-@told("has no state_dict() of its own", "state_dict() and load_state_dict()")
-def resuming_a_stream(advice):
-    def stream():
-        return StatefulStream() if advice else Unsized(StatefulStream().batches)
-
-    model, optimizer, loader = start(stream())
-    for batch in itertools.islice(loader, 4):
-        train_on(model, loader, batch, optimizer)
-        state = copy.deepcopy(loader.state_dict())
-    loader = wrap(stream(), 4)
-    loader.load_state_dict(state)
-    for batch in loader:
-        train_on(model, loader, batch, optimizer)
-    return model, big_batch(chunked(StatefulStream().batches, 4))
 
 
 @pytest.mark.parametrize(("loop", "seen", "remedy"), CASES)

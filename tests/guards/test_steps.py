@@ -9,12 +9,11 @@ import pytest
 import torch
 from torch import nn
 
-from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
+from accumctx import AccumulationError, accumulate, wrap
 from tests.support.oracle import (
     assert_same,
     big_batch,
     chunked,
-    decay,
     joined,
     make_batches,
     make_model,
@@ -256,19 +255,6 @@ def test_a_scaler_that_skips_every_other_step_misses_none():
 
     by_hand(model, step, 1, scale=lambda loss: loss * next(factors), scaler=scaler)
     assert_same(model, big_batch(chunked(BATCHES[::2], 1)))
-
-
-def test_a_scheduler_that_moves_once_for_each_rank_warns():
-    class Prepared:
-        def __init__(self, scheduler):
-            self.scheduler = scheduler
-
-        def step(self):
-            self.scheduler.step(), self.scheduler.step()
-
-    with pytest.warns(AccumulationWarning, match="2 times for one update") as caught:
-        train(wrap(BATCHES, 2), schedule=lambda optimizer: Prepared(decay(optimizer)))
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("gates_itself", [False, True])

@@ -4,16 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from accumctx import AccumulationWarning, accumulate, wrap
-from tests.support.meddling import BATCHES, loop
+from accumctx import AccumulationWarning, wrap
+from tests.support.meddling import BATCHES
 from tests.support.models import normed
 from tests.support.oracle import (
     assert_same,
     big_batch,
     chunked,
-    make_model,
-    sample_loss,
-    sgd,
     train,
 )
 
@@ -40,30 +37,6 @@ def test_batch_norm_in_a_split_window_warns_once_and_names_the_layers():
     )
     wanted = big_batch(chunked(BATCHES, 4), model=normed().eval())
     assert_same(train(wrap(BATCHES, 4), model=normed().eval()), wanted)
-
-
-@pytest.mark.parametrize("style", ["micro", "gated"])
-@pytest.mark.parametrize("steps", [2, 4])
-def test_a_learning_rate_that_moves_on_every_micro_batch_warns_once(steps, style):
-    def decay_by_hand(model, optimizer, batch):
-        optimizer.param_groups[0]["lr"] *= 0.9
-
-    def run():
-        loop(decay_by_hand, "after", steps=steps, style=style)
-
-    assert warnings_of(run, r"micro.step\(optimizer, scheduler\)") == 1
-
-
-def test_a_stray_scheduler_warns_though_step_is_called_only_when_closing():
-    model, loader = make_model(), wrap(BATCHES, 4)
-    optimizer = sgd(model)
-    with pytest.warns(AccumulationWarning, match="learning rate changes"):
-        for batch in loader:
-            with accumulate(model, loader) as micro:
-                micro.backward(sample_loss(model, batch))
-                if micro.sync_gradients:
-                    micro.step(optimizer)
-            optimizer.param_groups[0]["lr"] *= 0.9
 
 
 def test_models_that_take_turns_by_epoch_warn_once_each():

@@ -83,6 +83,8 @@ LOADERS = {
     "stateful distributed": stateful_distributed,
     "stateful iterable": lambda: stateful(Samples(), 2),
     "stateful stream": StatefulStream,
+    "stream": lambda: DataLoader(Samples(), 2),
+    "shuffled stream": lambda: Unsized(DataLoader(DATA, 2, shuffle=True)),
     "planned": lambda: planned(2),
     "planned by 5": lambda: planned(5),
     "planned persistent": lambda: planned(2, **PERSISTENT),

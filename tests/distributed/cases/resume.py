@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler
 
-from accumctx import AccumulationWarning, WindowSampler, wrap
+from accumctx import WindowSampler, wrap
 from tests.support.launch import over
 from tests.support.loaders import stateful
 from tests.support.oracle import (
@@ -55,14 +55,17 @@ def run(loader, model, folder=None, saves=None, group=None):
     return model
 
 
-@over(*itertools.product(["shuffled", "stateful stream"], ["step", "carry"]), ("shuffled", "drop"))
+@over(
+    *itertools.product(["shuffled", "stateful stream", "stream"], ["step", "carry"]),
+    ("shuffled", "drop"),
+)
 def case_uneven_ranks_resume_from_every_micro_batch(kind, tail):
     def build():
         data = make_data(mine([13, 5]), seed=dist.get_rank())
         if kind == "shuffled":
             generator = torch.Generator().manual_seed(dist.get_rank())
             return wrap(DataLoader(data, 2, shuffle=True, generator=generator), 3, tail=tail)
-        return wrap(stateful(Samples(data), 2), 3, tail=tail)
+        return wrap((DataLoader if kind == "stream" else stateful)(Samples(data), 2), 3, tail=tail)
 
     wanted = run(build(), DDP(make_model()), saves=(saves := []))
     for folder in saves[:9]:
@@ -142,6 +145,21 @@ def case_rank_zeros_generator_does_not_serve_another_rank_between_passes():
 
     train(loader := build(), model=DDP(make_model()))
     dist.broadcast_object_list(states := [loader.state_dict()], 0)
-    with mine([nullcontext(), pytest.warns(AccumulationWarning, match="a state on each rank")]):
-        (loader := build()).load_state_dict(states[0])
+    with mine([nullcontext(), pytest.raises(ValueError, match="a state on each rank")]):
+        build().load_state_dict(states[0])
+    (loader := build()).load_state_dict(states[0], strict=False)
     assert loader.state.epoch == 1
+
+
+def case_rank_zeros_place_in_a_stream_does_not_serve_another_rank():
+    def build():
+        return wrap(DataLoader(Samples(make_data(8, seed=dist.get_rank())), 2), 2)
+
+    loader, model = build(), DDP(make_model())
+    for batch in itertools.islice(loader, 2):
+        train_on(model, loader, batch, sgd(model))
+    dist.broadcast_object_list(states := [loader.state_dict()], 0)
+    with mine([nullcontext(), pytest.raises(ValueError, match="each rank.*strict=False")]):
+        build().load_state_dict(states[0])
+    (loader := build()).load_state_dict(states[0], strict=False)
+    assert_same(train(loader, model=DDP(make_model())), train(build(), model=DDP(make_model())))

@@ -1,0 +1,204 @@
+"""Loaders with no state and no sampler. They find their place by reading up to it again."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Sampler
+from typing_extensions import override
+
+from .. import _randomness
+from .._batches import MAX_DEPTH, SCALARS, arrays_in, children
+from .._batches.counting import count_samples
+from . import loaders
+from .reader import END, Position, Reader, SourceState
+from .sources import Source
+
+_SAMPLED_VALUES = 1024  # of each array, for a checksum
+
+
+class StreamSource(Source):
+    """Any iterable.
+
+    If a resumed pass starts as the saved one did, it is read past what was trained. Otherwise the
+    loop has put it in its place, or it draws at random, and it goes on from where it is.
+    Checkpoints hold these keys:
+
+    - "first": a checksum of the first batch.
+    - "before": what earlier passes took from an iterator that goes on from pass to pass.
+    - the random generators as the pass began, unless the loader is a bare iterator.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self._goes_on = isinstance(loader, Iterator) and not self._has_rewound(loader, {})
+        # A shuffle repeats only under the randomness that drew it. But so would the first batch of
+        # a generator that draws each one at random, and that has no place to be read up to.
+        self._may_shuffle = not self._goes_on or loaders.reads_from(loader, Sampler)
+        self._so_far: SourceState | None = None  # of an iterator that goes on, once it is read
+
+    @override
+    def serves_every_rank(self) -> bool:
+        return False  # the checksum is of one rank's batch
+
+    @override
+    def obstacle(self, position: Position) -> str | None:
+        if position.index and getattr(self.loader, "num_workers", 0) > 1:
+            if not getattr(self.loader, "in_order", True):
+                return (
+                    "With in_order=False the order of batches depends on timing, so it cannot be "
+                    "repeated. Build the DataLoader with in_order=True."
+                )
+        return None
+
+    @override
+    def open(self, position: Position | None) -> Reader:
+        if position is not None and position.exhausted:
+            return super().open(position)
+        saved = (position and position.source_state) or {}
+        with _randomness.forked() if "torch" in saved else nullcontext():
+            loaders.restore_randomness(self.loader, saved)
+            reader = super().open(position)
+            state: Any = reader.snapshot()
+            here = self._so_far or {"first": _checksum_of_next(reader), "before": 0}
+            state.setdefault("first", here["first"])
+            if position is not None and position.begun:
+                try:
+                    self._seek(reader, position, state, here)
+                except BaseException:
+                    super().close(reader)
+                    raise
+        return reader
+
+    @override
+    def _open(self, position: Position | None) -> Reader:
+        saved = position and position.source_state
+        state = dict(saved or self._so_far or {"before": 0, **self._random_state()})
+        if position is not None and position.exhausted:
+            return Reader(iter(()), lambda note: state, taken=self.length() or 0)
+        return Reader(iter(self.loader), lambda note: state)
+
+    def _random_state(self) -> SourceState:
+        if not self._may_shuffle:
+            return {}
+        return {**loaders.generator_states(self.loader), **_randomness.get_state(beyond_torch=True)}
+
+    def _seek(
+        self, reader: Reader, position: Position, state: SourceState, here: SourceState
+    ) -> None:
+        """`state` says how the saved pass began, and `here` where the loader stands."""
+        index = self._own_batches_before(position)
+        if int(here["first"]) == int(state["first"]):
+            for _ in range(state["before"] + index - here["before"]):
+                if reader.take() is END:
+                    raise self.lost_place(
+                        "The loader starts as it did when the state was saved, but ends before "
+                        f"the {index} batches that were trained. Build it as it was built then, "
+                        "and leave skipping those batches to wrap()."
+                    )
+        reader.taken = index
+
+    @override
+    def close(self, reader: Reader) -> None:
+        state = reader.snapshot()
+        if self._goes_on and reader.taken and state is not None and "first" in state:
+            self._so_far = {**state, "before": state["before"] + reader.taken}
+        super().close(reader)
+
+
+class SequenceSource(StreamSource):
+    """A list of batches, or anything else that is read by index. A position is just an index.
+
+    One with an `__iter__` of its own may shuffle there, so it has the state of a stream.
+    """
+
+    kind = "sequence"
+    resumable = True
+
+    @override
+    def serves_every_rank(self) -> bool:
+        return True  # or it shows that it has another order
+
+    @override
+    def open(self, position: Position | None) -> Reader:
+        if _loops_by_index(self.loader):
+            return Source.open(self, position)
+        return super().open(position)
+
+    @override
+    def _open(self, position: Position | None) -> Reader:
+        if not _loops_by_index(self.loader):
+            return super()._open(position)
+        start, length = self._own_batches_before(position), len(self.loader)
+        return Reader(map(self.loader.__getitem__, range(start, length)), taken=start)
+
+    @override
+    def _seek(
+        self, reader: Reader, position: Position, state: SourceState, here: SourceState
+    ) -> None:
+        if int(here["first"]) == int(state["first"]) or not position.index:
+            super()._seek(reader, position, state, here)
+        elif self.strict:
+            raise self.lost_place(
+                f"{type(self.loader).__name__}.__iter__ gives another order than when the state "
+                "was saved. Shuffle with DataLoader(batches, batch_size=None, shuffle=True)."
+            )
+        else:
+            reader.start_state = state
+        state["first"] = here["first"]
+
+    @override
+    def count(self, batch: Any, reader: Reader) -> int | str:
+        return count_samples(batch)
+
+
+def _loops_by_index(sequence: Any) -> bool:
+    """Whether it has no `__iter__`, or has it from Python, torch or NumPy."""
+    owner = next((kind for kind in type(sequence).__mro__ if "__iter__" in vars(kind)), list)
+    return owner.__module__.partition(".")[0] in ("builtins", "collections", "numpy", "torch")
+
+
+def _checksum_of_next(reader: Reader) -> _Checksum:
+    reader.put_back(batch := reader.take())
+    reader.taken = 0
+    return _Checksum(batch)
+
+
+class _Checksum:
+    """Of a batch's arrays, if it has any: its other fields may hold a time or a process's id.
+
+    Reading a device makes the host wait, so some values are kept until the number is asked for.
+    A checkpoint is a deep copy, and gets that number.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        self._values: list[Any] = []
+        with suppress(Exception):  # a batch that cannot be looked into is no reason to stop a loop
+            self._values = list(map(_some_values, arrays_in(batch))) or _scalars_in(batch)
+
+    def __int__(self) -> int:
+        plain = [each.tolist() if isinstance(each, Tensor) else each for each in self._values]
+        return zlib.crc32(repr(plain).encode())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> int:
+        return int(self)
+
+
+def _some_values(array: Any) -> Tensor | None:
+    with suppress(Exception):  # it may be sparse, nested, or of objects
+        flat = (array if isinstance(array, Tensor) else torch.tensor(array.__array__())).flatten()
+        # An odd stride, as an even one may meet only the padding at the ends of the rows.
+        return None if flat.is_meta else flat.detach()[:: len(flat) // _SAMPLED_VALUES | 1].clone()
+    return None
+
+
+def _scalars_in(node: Any, depth: int = 0) -> list[Any]:
+    if isinstance(node, SCALARS):
+        return [node]
+    items = children(node) if depth < MAX_DEPTH else []
+    return [scalar for item in items for scalar in _scalars_in(item, depth + 1)]
