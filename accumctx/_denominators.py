@@ -280,6 +280,14 @@ class Reader:
         return self.samples > 1 and has_all and not is_cut
 
 
+def is_plain_mean(node: Any, samples: int) -> bool:
+    """The simplest loss, in short: one of torch's, on a linear layer with a row for each sample."""
+    if getattr(node, "_saved_reduction", None) != _MEAN or "NllLoss" in type(node).__name__:
+        return False
+    layer = node.next_functions[0][0]
+    return type(layer).__name__ == "AddmmBackward0" and shape_of((layer, 0))[0] == samples > 0
+
+
 def has_bare_mean(edge: Edge) -> bool:
     """Whether some term of a loss is a mean over the batch, with no factor."""
     stack = [edge]

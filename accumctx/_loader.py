@@ -53,7 +53,7 @@ def wrap(
 
 
 class AccumulationLoader(Generic[Batch]):
-    """What `wrap` returns. Batches come out untouched and in order.
+    """What `wrap` returns. It yields the loader's batches, in their order.
 
     The wrapped loader's public attributes can be read and set through it.
     """

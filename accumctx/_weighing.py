@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._denominators import Count, Over, Part, Reader, divides_a_mean_by, has_bare_mean
+from ._denominators import (
+    Count,
+    Over,
+    Part,
+    Reader,
+    divides_a_mean_by,
+    has_bare_mean,
+    is_plain_mean,
+)
 from ._errors import AccumulationError
 from ._graph import compares_samples
 from ._guards.advice import Advice
@@ -18,12 +26,14 @@ from ._window import Term, Window
 
 def weigh(term: Term, turn: Turn, window: Window, advice: Advice) -> None:
     """Give `term` its reading and, unless it shares an earlier loss's, its weight."""
-    history, samples = window.model.history, term.samples
+    history, samples, node = window.model.history, term.samples, term.loss.grad_fn
     # In a window of one batch on one process, any weight gives the same update.
     is_alone = term.closing and not turn.micro_step and window.backwards <= (not term.is_first)
     is_split = not is_alone or window.model.replicas.ranks is not None
     is_first_ever = is_split and not history.has_had_a_reading
-    node = term.loss.grad_fn
+    if term.is_first and not (is_first_ever or term.metrics) and is_plain_mean(node, samples):
+        term.reading, advice.needs_labels = Reading(samples, Over.ROWS, [samples]), False
+        return
     reader = Reader(samples, is_first_ever)
     parts = [] if node is None else reader.terms((node, term.loss.output_nr))
 

@@ -40,7 +40,7 @@ def main(peers):
             name: loop(problem, package, gives_weight=gives_weight)
             for name, (package, gives_weight) in settings.items()
         }
-        seconds = take_turns(contenders, 200, clock=time.process_time)
+        seconds = take_turns(contenders, problem.rounds, clock=time.process_time)
         base = seconds.pop("`weight=`")
         each = f"{statistics.median(base) / len(problem.batches) * 1e6:,.0f} µs"
         rows.append([problem.name, each, *(ratio(times, base) for times in seconds.values())])

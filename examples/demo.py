@@ -105,8 +105,7 @@ def with_accumctx(data, held_out, batch_size, lengths=None):
     curve = []
     for inputs, labels in train:
         with accumulate(model, train) as micro:
-            # The labels are still on the CPU, where counting them does not wait for the device.
-            micro.backward(token_loss(model, inputs, labels), weight=(labels != IGNORED).sum())
+            micro.backward(token_loss(model, inputs, labels))
             micro.step(optimizer, max_grad_norm=1.0)
         if micro.sync_gradients:
             curve.append(float(micro.window_loss))

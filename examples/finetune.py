@@ -83,9 +83,7 @@ with tqdm(total=train.total_steps(args.epochs), initial=train.state.global_step)
         for tokens, labels in train:
             with accumulate(model, train) as micro:
                 loss = model(input_ids=tokens.to(device), labels=labels.to(device)).loss
-                # The model shifts the labels, so the first is never scored. They are counted on
-                # the CPU, where the count does not wait for the device.
-                micro.backward(loss, weight=(labels[:, 1:] != -100).sum())
+                micro.backward(loss)
                 micro.step(optimizer, max_grad_norm=1.0)
             if micro.sync_gradients:
                 bar.set_postfix(loss=f"{micro.window_loss:.4f}", refresh=False)
