@@ -140,7 +140,8 @@ class Reader:
         if not _is_number(constant):
             return above._replace(has_hidden_factor=True)
         if math.isclose(abs(constant) * self.samples, 1):
-            return above._replace(is_per_sample=True)
+            # A term's coefficient of 1 is no sign of a loop over one sample.
+            return above._replace(is_per_sample=True, in_loop=above.in_loop and self.samples > 1)
         return above
 
     def _divided(self, above: _Above, divisor: Any) -> _Above:
@@ -227,6 +228,8 @@ class Reader:
             return self._counted(Over.COUNT, rows[0], trail.end, above)
         if trail.kind in ("Addmm", "Mm"):  # its columns are features, however many they are
             shapes = [rows if shape == shapes[-1] else shape for shape in shapes]
+        if trail.kind == "Cat" and all(_is_batch(each, samples) for each in inputs_of(trail.end)):
+            return Over.SAMPLES, samples
         if trail.kind == FUNCTION or not rows:
             return Over.SAMPLES, samples
         if _has_samples(shapes, samples):
@@ -329,6 +332,11 @@ def _has_divisor(node: Any) -> bool:
 
 def _has_samples(shapes: list[list[int]], samples: int) -> bool:
     return any(samples in shape for shape in shapes)
+
+
+def _is_batch(edge: Edge, samples: int) -> bool:
+    trail = follow_rows(edge, samples)
+    return trail.shapes[0][0] == samples and trail.kind not in ("Slice", *SELECTIONS)
 
 
 def _joins_scalars(edge: Edge) -> bool:

@@ -106,7 +106,10 @@ def follow_rows(edge: Edge, samples: int) -> Trail:
             break
         if kind in REDUCTIONS and reduces_batch(edge[0], samples):
             break
-        for below in inputs_of(edge):
+        inputs = inputs_of(edge)
+        if len(inputs) == 2 and is_of_parameters(inputs[0]):  # such as learned task weights
+            inputs.reverse()
+        for below in inputs:
             found = shape_of(below)
             if (found and found[:1] == shape[:1]) or math.prod(found) == math.prod(shape):
                 break
@@ -122,10 +125,10 @@ _ENDS = _LAYERS | SELECTIONS | {FUNCTION, "Stack", "Cat", "CopySlices"}
 
 
 def reduces_batch(node: Any, samples: int) -> bool:
-    """Whether a reduction is over the samples or, where no dimension has as many, over the rows."""
+    """Whether a reduction is over the rows, or is a mean over samples that come second."""
     shape = shape_of(node.next_functions[0])
-    sizes = [shape[dim] for dim in reduced_dims(node, len(shape))]
-    return samples in sizes if samples in shape else 0 in reduced_dims(node, len(shape))
+    dims = reduced_dims(node, len(shape))
+    return 0 in dims or (kind_of(node) == "Mean" and 1 in dims and shape[1] == samples)
 
 
 def is_of_parameters(edge: Edge) -> bool:
