@@ -71,6 +71,7 @@ class _Above(NamedTuple):
     is_per_sample: bool = False  # a divisor is the samples, or a factor is one over them
     has_hidden_factor: bool = False  # a tensor, which may be one over a count
     in_loop: bool = False  # Python has added it to others, or stacked them
+    addends: int = 1  # of the nearest such loop
     depth: int = 0
 
 
@@ -125,7 +126,8 @@ class Reader:
                 stack += reversed(inputs)
             else:
                 addends.append(edge)
-        above = above._replace(in_loop=above.in_loop or starts_at_zero or len(addends) > 2)
+        if starts_at_zero or len(addends) > 2:
+            above = above._replace(in_loop=True, addends=len(addends))
         return [part for addend in addends for part in self.terms(addend, above)]
 
     def _below_constant(self, node: Any, above: _Above) -> _Above:
@@ -145,7 +147,9 @@ class Reader:
         return above
 
     def _divided(self, above: _Above, divisor: Any) -> _Above:
-        is_per_sample = above.is_per_sample or (_is_number(divisor) and divisor == self.samples)
+        # Nor is a divisor of 1 beneath one of several addends, as in `sum(x / 2**i ...)`.
+        may_be_samples = _is_number(divisor) and (above.addends == 1 or self.samples > 1)
+        is_per_sample = above.is_per_sample or (may_be_samples and divisor == self.samples)
         return above._replace(divisors=(*above.divisors, divisor), is_per_sample=is_per_sample)
 
     def _of_function(self, edge: Edge, kind: str, above: _Above) -> list[Part]:

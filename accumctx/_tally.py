@@ -52,8 +52,8 @@ MESSAGES = {
     "over the window itself, so the update would be `steps` times too small. Remove the division. "
     "If it is meant, pass what the mean was taken over as weight=.",
     Refusal.SUM: "The loss is a sum over its batch, and averaging such losses would not give the "
-    'big batch\'s sum. Pass micro.backward(loss, reduction="sum"), or reduction="mean" if it is a '
-    "mean over samples after all.",
+    'big batch\'s sum. Pass micro.backward(loss, reduction="sum"). If it is a mean after all, pass '
+    'reduction="mean" for one over samples, or else what it is over as weight=.',
     Refusal.SUM_BESIDE_MEAN: f"The loss adds a sum over its batch to a mean, {_TOTALS}",
     Refusal.MEAN_AS_SUM: 'The loss is a mean, but came with reduction="sum" under totals=, so it '
     "would count once for each batch. Some models accept num_items_in_batch and return a mean all "

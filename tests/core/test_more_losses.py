@@ -226,6 +226,7 @@ EXACT = {
     "ensemble": lambda b: (torch.stack([b.o, b.o2]) - b.y).square().mean((1, 2)).sum(),
     "time first, mean of each step": lambda b: (time_first(b)[:2, :, 0] ** 2).mean(1).sum(),
     "deep supervision, weights": lambda b: sum(0.5**i * each for i, each in enumerate(scales(b))),
+    "deep supervision, divisors": lambda b: sum(each / 2**i for i, each in enumerate(scales(b))),
     "a dict of one weighted loss": lambda b: sum([1.0 * token_ce(b)]),
     "task weights": lambda b: (tasks(b) * DATA["w"][:4]).sum(),
     "task weights, dot": lambda b: tasks(b) @ DATA["w"][:4],
