@@ -36,23 +36,28 @@ def repeats_in(loader: Any, position: Position | None) -> Repeats | None:
         chain = loaders.samplers(holder)
         # Only in a loader's own batches, in their order, is it known which one is the last.
         is_followed = holder is loader and loaders.is_map_style(loader) and loader.in_order
-        is_followed = is_followed and loaders.working_length(loader) is not None
         for depth, sampler in enumerate(chain):
             if type(sampler).__name__ == "BatchSamplerShard":
                 if not _shard_pads(sampler):
                     break
                 is_outermost = all(hasattr(each, "skip_batches") for each in chain[:depth])
-                if is_followed and is_outermost:
+                if is_followed and is_outermost and _has_length(loader):
                     return _Sharded(loader, sampler)
                 return _Unreachable(loader, _ACCELERATE_REMEDY)
             if isinstance(sampler, DistributedSampler) and _sampler_pads(sampler, chain[0]):
                 is_plain = depth == 0 or (depth == 1 and loaders.cuts_equal_batches(chain[0]))
-                if is_followed and is_plain and loaders.yields_what_it_collates(loader):
+                is_plain = is_plain and loaders.yields_what_it_collates(loader)
+                if is_followed and is_plain and _has_length(loader):
                     return _Sampled(loader, depth, position)
                 return _Unreachable(loader, _SAMPLER_REMEDY)
         if _stream_pads(getattr(holder, "__dict__", {}).get("base_dataloader")):
             return _Unreachable(loader, _LOADER_REMEDY)
     return None
+
+
+def _has_length(loader: Any) -> bool:
+    """Ask only once repeats are known of: a WindowSampler plans a whole epoch to answer."""
+    return loaders.working_length(loader) is not None
 
 
 def _sampler_pads(sampler: Any, batches: Any) -> bool:
