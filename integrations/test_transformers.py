@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from accumctx import AccumulationWarning, accumulate, wrap
+from accumctx import accumulate, wrap
 from integrations.support import plainly_trained, trained
 from tests.support.oracle import assert_same, distance, sgd
 
@@ -70,9 +70,10 @@ def test_num_items_in_batch_from_the_windows_totals(in_float64, batch_size, step
     assert distance(model, wanted) < (1e-10 if in_float64 else 1e-6)
 
 
-def test_padded_labels_without_a_weight_are_warned_of():
-    with pytest.warns(AccumulationWarning, match="weight="):
-        trained(gpt2(), wrap(loader(4), 2), own_loss)
+def test_padded_labels_need_no_weight():
+    model = gpt2()
+    found = trained(model, wrap(loader(4), 2), exact_loss)
+    assert_same(found, plainly_trained(model, loader(8), exact_loss))
 
 
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])

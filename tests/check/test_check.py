@@ -18,6 +18,7 @@ from tests.support.oracle import (
     flat,
     make_data,
     make_model,
+    miscounted_loss,
     sample_loss,
     token_loss,
 )
@@ -89,8 +90,9 @@ def test_a_transformer_with_dropout():
 
 
 def test_a_masked_token_loss():
+    assert_report(check(transformer(0.0), masked, texts(), 6), [])
     # The four micro-batches score 12, 30, 48 and 66 of 156 tokens.
-    report = check(transformer(0.0), masked, texts(), 6)
+    report = check(transformer(0.0), lambda *both: (masked(*both), 6), texts(), 6)
     assert_report(report, ["weight"], "0.25, 0.25, 0.25, 0.25", "0.08, 0.19, 0.31, 0.42")
 
 
@@ -100,7 +102,7 @@ def test_the_error_is_that_of_the_gradients():
     for start in range(0, 24, 6):
         (token_loss(found, DATA[start : start + 6]) / 4).backward()
     error = distance(*([p.grad for p in model.parameters()] for model in (found, wanted)))
-    assert check(make_model(), token_loss, DATA, 6).relative_error == pytest.approx(error)
+    assert check(make_model(), miscounted_loss, DATA, 6).relative_error == pytest.approx(error)
 
 
 def test_a_class_weighted_loss():
@@ -109,7 +111,9 @@ def test_a_class_weighted_loss():
     def loss_fn(model, batch):
         return F.cross_entropy(model(batch[0]), batch[1], weights)
 
-    assert_report(check(model, loss_fn, images(), 4), ["weight"], "class weights")
+    assert_report(check(model, loss_fn, images(), 4), [])
+    report = check(model, lambda *both: (loss_fn(*both), 4), images(), 4)
+    assert_report(report, ["weight"], "class weights")
     assert_report(check(model, lambda m, b: (loss_fn(m, b), weights[b[1]].sum()), images(), 4), [])
 
 
@@ -118,7 +122,8 @@ def test_a_sum_and_a_mean_over_nothing():
     assert_report(report, ["weight"], 'reduction="sum"')
     data = make_data(8)
     data.tensors[2][:2] = False
-    assert_report(check(make_model(), token_loss, data, 2), ["weight"], "weighs 0")
+    assert_report(check(make_model(), token_loss, data, 2), [])
+    assert_report(check(make_model(), miscounted_loss, data, 2), ["weight"], "weighs 0")
     assert_report(check(make_model(), lambda m, b: (token_loss(m, b), b[2].sum()), data, 2), [])
 
 
@@ -133,11 +138,12 @@ def test_a_sum_and_a_mean_over_nothing():
 @pytest.mark.parametrize("batch_size", [2, 12])
 def test_a_coupled_loss_is_told_from_a_wrong_weight(model, loss_fn, batch_size):
     assert_report(check(model, loss_fn, DATA, batch_size), ["coupled_loss"], "the whole window")
-    assert_report(check(model, token_loss, DATA, batch_size), ["weight"])
+    assert_report(check(model, miscounted_loss, DATA, batch_size), ["weight"])
 
 
 @pytest.mark.parametrize(
-    ("loss_fn", "last"), [(sample_loss, []), (token_loss, ["weight"]), (info_nce, ["coupled_loss"])]
+    ("loss_fn", "last"),
+    [(sample_loss, []), (miscounted_loss, ["weight"]), (info_nce, ["coupled_loss"])],
 )
 def test_several_causes_at_once(loss_fn, last):
     model = nn.Sequential(nn.Dropout(0.2), nn.BatchNorm1d(TOKENS).double(), make_model())
@@ -154,7 +160,7 @@ def test_several_causes_at_once(loss_fn, last):
 )
 def test_randomness_outside_any_layer(noise):
     def loss_fn(model, batch):
-        return token_loss(model, [batch[0] + noise(batch[0]), *batch[1:]])
+        return miscounted_loss(model, [batch[0] + noise(batch[0]), *batch[1:]])
 
     assert_report(check(make_model(), loss_fn, DATA, 4), ["randomness", "weight"])
 
@@ -175,7 +181,7 @@ def test_the_tolerance_follows_the_dtype(dtype):
 
     data = [[field.to(dtype) for field in sample] for sample in DATA]
     assert_report(check(make_model().to(dtype), sample_loss, data, 8), [])
-    assert_report(check(make_model().to(dtype), token_loss, data, 4), ["weight"])
+    assert_report(check(make_model().to(dtype), miscounted_loss, data, 4), ["weight"])
     data = [[field.float() for field in sample] for sample in DATA]
     assert_report(check(make_model().float(), under_autocast, data, 8), [])
 
@@ -188,9 +194,12 @@ def test_float64_sees_what_float32_would_forgive():
 
 
 @by_name("cast", {"as given": lambda x: x, "cast in the loss": torch.Tensor.bfloat16})
-def test_a_long_bf16_sum_is_put_down_to_precision(cast):
+def test_a_long_bf16_sum_passes_unless_its_addends_cancel(cast):
     model, samples = nn.Linear(16, 16).bfloat16(), torch.randn(300, 16).bfloat16()
-    report = check(model, lambda model, x: (model(cast(x)) - 1).square().mean(), samples, 1)
+    assert_report(check(model, lambda m, x: (m(cast(x)) - 1).square().mean(), samples, 1), [])
+    samples[:30] += 100
+    samples[-30:] -= 100
+    report = check(model, lambda model, x: model(cast(x)).mean(), samples, 1)
     assert_report(report, ["precision"], "sum_dtype=torch.float32")
 
 
@@ -224,7 +233,7 @@ def test_everything_is_left_as_it_was(fails_after):
     def loss_fn(model, batch):
         if next(calls) == fails_after:
             raise KeyError
-        return token_loss(model, batch) * own
+        return token_loss(model, batch) * own, len(batch[0])  # so that every trial is run
 
     before = snapshot()
     with torch.no_grad(), pytest.raises(KeyError) if fails_after else nullcontext():
@@ -236,7 +245,7 @@ def test_everything_is_left_as_it_was(fails_after):
 
 def test_a_buffer_that_cannot_be_written():
     (model := make_model()).register_buffer("positions", torch.zeros(3).expand(4, 3))
-    assert_report(check(model, token_loss, DATA, 4), ["weight"])
+    assert_report(check(model, miscounted_loss, DATA, 4), ["weight"])
 
 
 def test_a_collate_function():
@@ -266,7 +275,9 @@ def test_bad_arguments(arguments, error, message):
 
 def test_a_loss_that_closes_over_the_model_is_still_diagnosed():
     model = make_model()
-    assert check(model, lambda _, batch: token_loss(model, batch), DATA, 4).causes == ["weight"]
+    assert check(model, lambda _, batch: miscounted_loss(model, batch), DATA, 4).causes == [
+        "weight"
+    ]
 
 
 def test_a_loss_that_switches_to_training_mode():
@@ -331,7 +342,8 @@ def test_dropout_inside_an_activation_checkpoint_hides_no_other_cause(reentrant)
             return checkpoint(self[1], self[0](x), use_reentrant=reentrant)
 
     first, _, last = make_model()
-    report = check(Recomputed(first, nn.Sequential(nn.Dropout(0.3), last)), token_loss, DATA, 4)
+    model = Recomputed(first, nn.Sequential(nn.Dropout(0.3), last))
+    report = check(model, miscounted_loss, DATA, 4)
     assert report.causes == ["randomness", "weight"]
 
 
@@ -339,4 +351,4 @@ def test_dropout_inside_an_activation_checkpoint_hides_no_other_cause(reentrant)
 def test_a_table_that_is_mapped_read_only(tmp_path):
     np.save(file := tmp_path / "table.npy", np.ones(3))
     (model := make_model()).register_buffer("table", torch.from_numpy(np.load(file, "r")))
-    assert_report(check(model, token_loss, DATA, 4), ["weight"])
+    assert_report(check(model, miscounted_loss, DATA, 4), ["weight"])

@@ -7,10 +7,9 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
-from tests.chunks.loops import block, by_tokens, train_in_chunks
+from tests.chunks.loops import block, train_in_chunks
 from tests.support.models import normed
 from tests.support.oracle import (
     assert_same,
@@ -186,11 +185,12 @@ def test_outputs_are_checked_even_when_the_batch_fits():
         micro.forward_in_chunks(lambda x: model(x).mean(), X, 6)
 
 
-def train_forward(model, fn, loader, chunk_size=2):
+def train_forward(model, fn, loader, chunk_size=2, weight=None):
     optimizer = sgd(model)
     for batch in loader:
         with accumulate(model, loader) as micro:
-            micro.backward(micro.forward_in_chunks(fn, batch[0], chunk_size).logsumexp(0).mean())
+            outputs = micro.forward_in_chunks(fn, batch[0], chunk_size)
+            micro.backward(outputs.logsumexp(0).mean(), weight)
             micro.step(optimizer)
 
 
@@ -233,7 +233,7 @@ def messages(loop):
 
 def test_a_chunked_forward_in_a_longer_window_warns_once():
     model = make_model()
-    (message,) = messages(lambda: train_forward(model, model, wrap([BATCH] * 4, 2)))
+    (message,) = messages(lambda: train_forward(model, model, wrap([BATCH] * 4, 2), weight=6))
     assert "only the samples of one batch meet" in message
 
 
@@ -248,33 +248,3 @@ def test_batch_norm_is_warned_of_with_several_chunks(method, chunk_size, trainin
     else:
         found = messages(lambda: train_in_chunks(loader, chunk_size, model=model))
     assert [each.startswith("BatchNorm in training mode") for each in found] == [True] * count
-
-
-@pytest.mark.parametrize(
-    ("chunk_size", "loss_fn", "reduction", "count"),
-    [
-        (2, sample_loss, None, 1),
-        (6, sample_loss, None, 0),
-        (2, by_tokens, None, 0),
-        (2, sample_loss, "sum", 0),
-    ],
-)
-def test_ignored_labels_are_warned_of_without_a_weight(chunk_size, loss_fn, reduction, count):
-    loader = wrap([(*BATCH, torch.where(BATCH[2], 1, -100))] * 3)
-    found = messages(
-        lambda: train_in_chunks(loader, chunk_size, loss_fn=loss_fn, reduction=reduction)
-    )
-    assert ["labels of -100" in each for each in found] == [True] * count
-
-
-def test_ignored_labels_in_a_batch_that_the_loop_has_made():
-    model = nn.Linear(1, 1)
-
-    def loop():
-        with block(model) as micro:
-            labels = torch.tensor([[1, 1], [1, 1], [1, -100]])
-            micro.backward_in_chunks(lambda _: model.weight.sum(), {"labels": labels}, 2)
-            micro.step(sgd(model))
-
-    (message,) = messages(loop)
-    assert "labels of -100" in message

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from accumctx import AccumulationWarning, accumulate, wrap
+from accumctx import accumulate, wrap
 from tests.support.oracle import distance, sgd
 
 
@@ -52,8 +52,17 @@ def bf16_error(sum_dtype):
     return error
 
 
-def test_fp32_sums_of_256_micro_batches_with_stock_adamw():
-    with pytest.warns(AccumulationWarning, match="sum_dtype=torch.float32") as caught:
-        assert bf16_error(None) > 1e-2
-    assert len(caught) == 1
+def test_sums_of_256_micro_batches_with_stock_adamw():
+    assert bf16_error(None) < 1e-2
     assert bf16_error(torch.float32) < 2e-3
+
+
+def test_512_backwards_that_pull_one_way_stay_within_a_percent_in_bf16():
+    model, exact = nn.Linear(4, 1).bfloat16(), nn.Linear(4, 1).double()
+    exact.load_state_dict(model.state_dict())
+    x = (torch.randn(1024, 4) + 1).bfloat16()
+    (exact(x.double()) - 5).square().mean().backward()
+    for rows in (loader := wrap(x.split(2), 512)):
+        with accumulate(model, loader) as micro:
+            micro.backward((model(rows).float() - 5).square().mean())
+    assert distance(*([p.grad for p in each.parameters()] for each in (model, exact))) < 1e-2

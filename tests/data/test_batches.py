@@ -31,8 +31,8 @@ class Slotted:
     x: torch.Tensor
 
 
-def counts(batches, weight=None):
-    model, loader, found = torch.nn.Linear(1, 1), wrap(batches), []
+def counts(batches, weight=None, steps=1):
+    model, loader, found = torch.nn.Linear(1, 1), wrap(batches, steps), []
     for _ in loader:
         with accumulate(model, loader) as micro:
             micro.backward(model.bias.sum(), weight)
@@ -108,8 +108,9 @@ def test_a_scalar_weighs_one(batch):
 )
 def test_an_ambiguous_batch_asks_for_a_weight(batch):
     with pytest.raises(AccumulationError, match=r"cannot be counted.*weight=n"):
-        counts([batch])
-    assert counts([batch], weight=np.int64(5)) == [5]
+        counts([batch] * 2, steps=2)
+    assert counts([batch] * 2, weight=np.int64(5), steps=2) == [5, 10]
+    assert counts([batch]) == [1]  # alone in its window, it needs no count
 
 
 @by_name(
@@ -144,7 +145,7 @@ def test_a_map_style_loader_knows_its_count(samples, collate_fn):
 )
 def test_sequence_first_or_filtered_batches_are_never_miscounted(collate_fn, options):
     with pytest.raises(AccumulationError, match=r"fetched 3 samples.*weight=n"):
-        counts(DataLoader(list(X), collate_fn=collate_fn, **options))
+        counts(DataLoader(list(X), collate_fn=collate_fn, **options), steps=2)
 
 
 def test_the_count_is_taken_before_the_loop_edits_the_batch():

@@ -101,7 +101,9 @@ def test_only_the_batchs_own_values_are_copied():
 
 
 def test_batches_that_torch_stacks_are_not_copied_again():
+    batches = iter(wrap(DataLoader(Samples(make_data(10)), 2), 3))
+    next(batches)  # a few of the first batch's values are kept, to know the stream again
     with torch.profiler.profile() as profile:
-        assert len(list(iter(wrap(DataLoader(Samples(make_data(6)), 2), 3)))) == 3
+        assert len(list(batches)) == 4
     names = {event.name for event in profile.events()}
     assert "aten::stack" in names and "aten::clone" not in names

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from accumctx import AccumulationError, AccumulationWarning, WindowSampler, accumulate, check, wrap
 from tests.support.loaders import Unsized
-from tests.support.models import Gan
+from tests.support.models import Fused, Gan
 from tests.support.oracle import (
     TOKENS,
     assert_same,
@@ -26,6 +26,7 @@ from tests.support.oracle import (
     make_data,
     make_loader,
     make_model,
+    miscounted_loss,
     sample_loss,
     sgd,
     token_loss,
@@ -138,7 +139,8 @@ def leaving_out_a_counted_batch(advice):
     return found, big_batch(chunked(kept, 4), whole_loss)
 
 
-def language_model(advice, *, padded):
+@told("labels of -100", "weight=(labels != -100).sum()", "labels[:, 1:]")
+def a_fused_language_model(advice):
     """It shifts its labels if the advice that it follows is for such models."""
     torch.manual_seed(0)
     shift, model = int(advice == "labels[:, 1:]"), nn.Embedding(9, 9).double()
@@ -147,26 +149,15 @@ def language_model(advice, *, padded):
 
     def loss_fn(model, batch):
         logits = model(batch[0][:, : batch[0].shape[1] - shift])
-        return F.cross_entropy(logits.flatten(0, 1), batch[1][:, shift:].flatten())
+        return Fused.apply(F.cross_entropy(logits.flatten(0, 1), batch[1][:, shift:].flatten()))
 
     def backward(micro, model, batch):
         weight = (batch["labels"][:, shift:] != -100).sum() if advice else None
         micro.backward(loss_fn(model, (batch["ids"], batch["labels"])), weight)
 
-    ends = [9 if padded else n + 2 for n in range(8)]
-    batches = [{"ids": ids[[n], :e], "labels": labels[[n], :e]} for n, e in enumerate(ends)]
+    batches = [{"ids": ids[[n]], "labels": labels[[n]]} for n in range(8)]
     wanted = big_batch([[(ids[:4], labels[:4])], [(ids[4:], labels[4:])]], loss_fn, model)
     return run(batches, backward, model), wanted
-
-
-@told("labels of -100", "weight=(labels != -100).sum()", "labels[:, 1:]")
-def padded_labels(advice):
-    return language_model(advice, padded=True)
-
-
-@told("differ in length", "weight=(labels != -100).sum()", "labels[:, 1:]")
-def unpadded_labels(advice):
-    return language_model(advice, padded=False)
 
 
 @told("mixes given and omitted", "for every micro-batch", "for none")
@@ -226,19 +217,6 @@ def batch_norm(advice):
     if advice == "before any torch.jit":
         model = torch.jit.trace(model, BATCHES[0][0], check_trace=False)
     return train(wrap(BATCHES, 4), model=model), wanted
-
-
-@told("summed in bf16", "sum_dtype=torch.float32")
-def a_long_window_in_bf16(advice):
-    # A bf16 sum of ones stops at 256. These numbers are exact in bf16, so any rounding shows.
-    model = nn.Linear(1, 1, bias=False).bfloat16()
-    loader = wrap([torch.ones(1, 1, dtype=torch.bfloat16)] * 512, 512)
-    for batch in loader:
-        with accumulate(model, loader, sum_dtype=torch.float32 if advice else None) as micro:
-            micro.backward(model(batch).mean())
-    return [model.weight.grad], torch.autograd.grad(
-        model(batch.expand(512, 1)).mean(), model.weight
-    )
 
 
 @told("that `model` does not hold", "accumulate([model, parameter], loader)")
@@ -510,7 +488,7 @@ def test_following_checks_advice_on_weights_gives_the_big_batch():
         return token_loss(model, batch), batch[2].sum()
 
     assert "return (loss, weight)" in " ".join(
-        str(check(make_model(), token_loss, DATA, 2)).split()
+        str(check(make_model(), miscounted_loss, DATA, 2)).split()
     )
     assert check(make_model(), weighed, DATA, 2).ok
     found = run(BATCHES, lambda micro, *both: micro.backward(*weighed(*both)))
@@ -531,13 +509,13 @@ def test_following_checks_advice_on_two_denominators_gives_the_big_batch():
         micro.backward(share_of_loss(model, batch, micro.totals), reduction="sum")
 
     report = " ".join(str(check(make_model(), whole_loss, DATA, 2)).split())
-    assert "divide each term's sum by a total from wrap(totals=)" in report
+    assert "wrap(..., totals=), divide each term's sum by its micro.totals" in report
     assert_same(run(BATCHES, backward, totals=count), big_batch(WINDOWS, whole_loss))
 
 
 def test_following_checks_advice_on_a_mean_over_nothing_gives_the_big_batch():
     data = make_data(15)
     data.tensors[2][2:4] = False
-    assert "weighs 0" in " ".join(str(check(make_model(), token_loss, data, 2)).split())
+    assert "weighs 0" in " ".join(str(check(make_model(), miscounted_loss, data, 2)).split())
     batches = list(DataLoader(data, 2))
     assert_same(train(wrap(batches, 4), tokens=True), big_batch(chunked(batches, 4), token_loss))

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from accumctx import AccumulationError, AccumulationWarning, accumulate, check, wrap
-from tests.support.models import normed
+from tests.support.models import Fused, normed
 from tests.support.oracle import (
     TOKENS,
     assert_same,
@@ -29,11 +29,15 @@ from tests.support.oracle import (
 from tests.support.tables import by_name
 
 
-def window_weights(batches, steps=2, weight=None):
+def fused_loss(model):
+    return Fused.apply(model(torch.ones(1, 1)).mean())
+
+
+def window_weights(batches, steps=2, weight=None, loss_fn=lambda model: model.bias.sum()):
     model, loader, found = nn.Linear(1, 1), wrap(batches, steps), []
     for _ in loader:
         with accumulate(model, loader) as micro:
-            micro.backward(model.bias.sum(), weight)
+            micro.backward(loss_fn(model), weight)
         found += [micro.window_weight] * micro.sync_gradients
     return found
 
@@ -122,7 +126,7 @@ def test_lists_of_indices_train_as_the_big_batch():
 
 def test_columns_with_the_same_keys_are_given_both_readings():
     with pytest.raises(AccumulationError, match="may be 2 or 6 samples.*weight=n"):
-        window_weights([[{"ids": rows(6)}, {"ids": rows(6)}]])
+        window_weights([[{"ids": rows(6)}, {"ids": rows(6)}]] * 2)
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -134,13 +138,6 @@ def test_an_npz_file_is_counted_from_its_headers(save):
         return np.load(file)
 
     assert window_weights([archive(6), archive(1)]) == [7]
-
-
-def test_ignored_labels_in_an_npz_file_warn():
-    np.savez(file := io.BytesIO(), y=np.array([[1, -100]]))
-    file.seek(0)
-    with pytest.warns(AccumulationWarning, match="labels of -100"):
-        window_weights([np.load(file)])
 
 
 def test_another_lazy_mapping_is_read_once_for_its_count():
@@ -172,23 +169,28 @@ Labelled = collections.namedtuple("Labelled", "labels")
         "array": lambda labels: {"targets": labels.numpy()},
         "object": lambda labels: types.SimpleNamespace(labels=labels),
         "namedtuple": Labelled,
-        "dict in a tuple": lambda labels: (rows(1), {"labels": labels}),
+        "dict in a tuple": lambda labels: (rows(2), {"labels": labels}),
     },
 )
-def test_labels_of_different_lengths_warn(make):
-    batches = [make(torch.ones(1, n, dtype=torch.long)) for n in (3, 30, 3, 30)]
-    with pytest.warns(AccumulationWarning, match=r"differ in length.*labels\[:, 1:\]") as caught:
-        window_weights(batches)
-    assert len(caught) == 1
-    window_weights(batches, weight=1)
-    window_weights(batches[::2])
-    window_weights(batches, steps=1)
+def test_ragged_labels_are_found_beside_a_loss_that_cannot_be_read(make):
+    batches = [make(torch.tensor([[1, 1, -100], [1, 1, 1]]))] * 2
+    with pytest.raises(AccumulationError, match=r"labels of -100.*labels\[:, 1:\]"):
+        window_weights(batches, loss_fn=fused_loss)
+    assert window_weights(batches, weight=5, loss_fn=fused_loss) == [10]
+    assert window_weights(batches, steps=1, loss_fn=fused_loss) == [2, 2]
+    assert window_weights(batches) == [4]
 
 
-def test_class_labels_beside_inputs_of_different_lengths_stay_quiet():
-    ones = torch.ones(4, 30, dtype=torch.long)
-    batches = [{"input_ids": ones[:n, : 3 * n], "labels": ones[:n, 0]} for n in (4, 1)]
-    assert window_weights(batches) == [5]
+@by_name(
+    "labels",
+    {
+        "none ignored": [torch.ones(2, 3, dtype=torch.long), torch.ones(1, 30, dtype=torch.long)],
+        "as many in each row": [torch.tensor([[1, -100], [-100, 1]]), torch.tensor([[1, -100]])],
+        "no integers": [torch.tensor([[1.0, -100], [1, 1]]), torch.ones(1, 2)],
+    },
+)
+def test_other_labels_leave_such_a_loss_to_its_samples(labels):
+    assert window_weights([{"labels": each} for each in labels], loss_fn=fused_loss) == [3]
 
 
 BATCHES = make_batches(4)

@@ -166,7 +166,7 @@ def test_a_hand_stepped_embedding(wrong):
     with pytest.raises(AccumulationError, match="ran in mid-window") if wrong else nullcontext():
         for token in loader:
             with accumulate(model, loader) as micro:
-                micro.backward(model(token).sum())
+                micro.backward(model(token).mean())
                 if micro.sync_gradients or wrong:
                     optimizer.step()
     assert loader.state.global_step == (0 if wrong else 2)

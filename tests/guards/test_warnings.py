@@ -1,7 +1,6 @@
 """Loops that run, but not as the big batch would, get one warning with the remedy."""
 
 import pytest
-import torch
 from torch import nn
 
 from accumctx import AccumulationWarning, wrap
@@ -19,14 +18,6 @@ def warnings_of(run, match):
     with pytest.warns(AccumulationWarning, match=match) as caught:
         run()
     return len(caught)
-
-
-@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy])
-def test_ignored_labels_without_a_weight_warn_once(convert):
-    labels = [convert(torch.tensor([[1, -100 * (n > 0)]] * 2)) for n in range(8)]
-    batches = [(*batch, label) for batch, label in zip(BATCHES, labels, strict=True)]
-    assert warnings_of(lambda: train(wrap(batches, 4), 2), r"weight=\(labels != -100\)") == 1
-    train(wrap(batches, 4), tokens=True)
 
 
 def test_batch_norm_in_a_split_window_warns_once_and_names_the_layers():

@@ -20,6 +20,18 @@ class Dies(torch.autograd.Function):
         raise KeyboardInterrupt
 
 
+class Fused(torch.autograd.Function):
+    """Hides how a loss was made, as a compiled or fused one does."""
+
+    @staticmethod
+    def forward(ctx, loss):
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
 def normed():
     return nn.Sequential(nn.BatchNorm1d(TOKENS).double(), make_model())
 

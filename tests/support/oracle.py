@@ -57,6 +57,11 @@ def token_loss(model, batch):
     return (errors(model, batch) * batch[2]).sum() / batch[2].sum()
 
 
+def miscounted_loss(model, batch):
+    """A mean over tokens, with its samples as the weight."""
+    return token_loss(model, batch), len(batch[0])
+
+
 def chunked(items, size):
     items = list(items)
     return [items[start : start + size] for start in range(0, len(items), size)]

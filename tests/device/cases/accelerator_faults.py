@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy
 
-from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
+from accumctx import AccumulationError, accumulate, wrap
 from tests.support.devices import (
     DEVICE_ONLY,
     assert_close,
@@ -17,6 +17,7 @@ from tests.support.devices import (
     to_device,
 )
 from tests.support.launch import over
+from tests.support.models import Fused
 from tests.support.oracle import big_batch, make_batches, make_model, sample_loss, train
 from tests.support.ranks import mine, shards, windows_of
 from tests.support.sharding import sharded
@@ -41,11 +42,15 @@ def case_zeroing_that_counts_as_no_write_raises(kind, where):
     assert_close(model, make_model())
 
 
-def case_ignored_labels_on_the_device_warn():
+def case_ragged_labels_on_the_device_refuse_a_loss_that_cannot_be_read():
     labels = [torch.tensor([[1, -100 * (n > 1)]] * 2) for n in range(4)]
     batches = [(*batch, label) for batch, label in zip(make_batches(4), labels, strict=True)]
-    with pytest.warns(AccumulationWarning, match="labels of -100"):
-        train(wrap(to_device(batches), 4), model=to_device(make_model()))
+    batches[2][3][0] = 1
+    model, loader = to_device(make_model()), wrap(to_device(batches), 4)
+    with pytest.raises(AccumulationError, match="labels of -100"):
+        for batch in loader:
+            with accumulate(model, loader) as micro:
+                micro.backward(Fused.apply(sample_loss(model, batch)))
 
 
 def case_statistics_are_saved_in_a_few_calls():

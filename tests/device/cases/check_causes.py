@@ -9,7 +9,15 @@ from accumctx import check
 from tests.support.devices import device, no_float64, to_device
 from tests.support.launch import over
 from tests.support.models import normed
-from tests.support.oracle import errors, flat, make_data, make_model, sample_loss, token_loss
+from tests.support.oracle import (
+    errors,
+    flat,
+    make_data,
+    make_model,
+    miscounted_loss,
+    sample_loss,
+    token_loss,
+)
 
 
 def counted_loss(model, batch):
@@ -26,7 +34,8 @@ def with_dropout():
 
 SETUPS = {
     "right": (make_model, counted_loss, []),
-    "uncounted tokens": (make_model, token_loss, ["weight"]),
+    "tokens that are read": (make_model, token_loss, []),
+    "miscounted tokens": (make_model, miscounted_loss, ["weight"]),
     "batch norm": (normed, sample_loss, ["batch_norm"]),
     "dropout": (with_dropout, sample_loss, ["randomness"]),
     "coupled": (make_model, coupled_loss, ["coupled_loss"]),
