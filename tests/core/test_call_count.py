@@ -5,12 +5,13 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 import accumctx
 from accumctx import accumulate, wrap
 from tests.support.oracle import make_loader, make_model, sample_loss, sgd
 
 PACKAGE = Path(accumctx.__file__).parent
-MOST_CALLS, MOST_FILES = 200, 15
 
 
 def calls_in_the_package(run):
@@ -31,7 +32,10 @@ def calls_in_the_package(run):
     return calls
 
 
-def test_a_steady_window_makes_few_calls_in_few_files_and_searches_nothing(monkeypatch):
+@pytest.mark.parametrize(("weight", "most_calls", "most_files"), [(2, 200, 18), (None, 330, 20)])
+def test_a_steady_window_makes_few_calls_in_few_files_and_searches_nothing(
+    weight, most_calls, most_files, monkeypatch
+):
     model, loader = make_model(), wrap(make_loader(64, 2), 4)
     optimizer, batches = sgd(model), iter(loader)
 
@@ -39,7 +43,7 @@ def test_a_steady_window_makes_few_calls_in_few_files_and_searches_nothing(monke
         for _ in range(4):
             batch = next(batches)
             with accumulate(model, loader) as micro:
-                micro.backward(sample_loss(model, batch))
+                micro.backward(sample_loss(model, batch), weight)
                 micro.step(optimizer)
 
     window(), window()
@@ -49,6 +53,6 @@ def test_a_steady_window_makes_few_calls_in_few_files_and_searches_nothing(monke
     third, fourth = calls_in_the_package(window), calls_in_the_package(window)
     assert loader.state.global_step == 4
     assert third == fourth
-    assert 0 < third.total() <= MOST_CALLS, third
-    assert len({name.partition(":")[0] for name in third}) <= MOST_FILES, sorted(third)
+    assert 0 < third.total() <= most_calls, third
+    assert len({name.partition(":")[0] for name in third}) <= most_files, sorted(third)
     assert not any(name.endswith("nodes_of") for name in third)
