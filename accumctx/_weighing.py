@@ -37,6 +37,9 @@ def weigh(term: Term, turn: Turn, window: Window, advice: Advice) -> None:
     reader = Reader(samples, is_first_ever)
     parts = [] if node is None else reader.terms((node, term.loss.output_nr))
 
+    if is_first_ever and term.is_called_a_mean and all(over is Over.SUM for over, _ in parts):
+        # Its divisor then counts, as it will in every later batch.
+        parts = [] if node is None else Reader(samples, False).terms((node, term.loss.output_nr))
     if len(parts) == 1 and parts[0][0] <= Over.SAMPLES:
         over, weight = parts[0]
         reading = Reading(samples, over, [weight])
