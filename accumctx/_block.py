@@ -391,14 +391,12 @@ class MicroBatch:
             raise AccumulationError(ONE_BACKWARD)
         caps = Caps(chunk_size, lengths, max_tokens)
         checked = as_reduction(reduction, has_totals=self._entered[0].counts is not None)
-        chunks.backward(
-            functools.partial(self._add, *self._entered),
-            self._note_failure,
-            loss_fn,
-            batch,
-            caps,
-            checked,
-        )
+
+        def add(term: Term) -> None:
+            term.is_called_a_mean = reduction is not None
+            self._add(*self._entered, term)
+
+        chunks.backward(add, self._note_failure, loss_fn, batch, caps, checked)
 
     def forward_in_chunks(
         self,
