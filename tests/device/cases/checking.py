@@ -83,7 +83,11 @@ def case_each_cause_is_found_and_nothing_is_changed(with_float64):
 def case_a_long_bf16_sum_is_put_down_to_precision_without_float64():
     with no_float64():
         model, samples = nn.Linear(16, 16).bfloat16().to(device()), torch.randn(300, 16).bfloat16()
-        assert_causes(check(model, mean_loss, samples, 1), "precision")
+        assert_causes(check(model, mean_loss, samples, 1))
+        samples[:30] += 100  # these cancel, and leave their rounding behind
+        samples[-30:] -= 100
+        report = check(model, lambda model, x: model(x.to(device())).mean(), samples, 1)
+        assert_causes(report, "precision")
 
 
 def masked(tensor, rate):

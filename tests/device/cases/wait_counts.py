@@ -12,7 +12,7 @@ from tests.support.devices import DEVICE_ONLY, WITH_CPU, device, host_waits, on_
 from tests.support.launch import over
 from tests.support.loaders import Unsized
 from tests.support.models import normed
-from tests.support.oracle import decay, make_batches, make_model, sgd, token_loss
+from tests.support.oracle import decay, make_batches, make_model, sample_loss, sgd, token_loss
 from tests.support.sharding import sharded
 
 STEPS = 3
@@ -44,14 +44,15 @@ def waits_by_window(description):
         "max_grad_norm": 0.1 if "clipping" in features else None,
         "skip_nonfinite": "skip_nonfinite" in features,
     }
-    windows, losses = {}, []
+    has_tokens = any(feature.endswith("weight") for feature in features)
+    loss_fn, windows, losses = token_loss if has_tokens else sample_loss, {}, []
     with host_waits() as waits:
         for batch, host_batch in loader:
             number = len(windows) + 1
             weight = host_batch[2].sum() if "host weight" in features else None
             weight = batch[2].sum() if "device weight" in features else weight
             with accumulate(model, loader, scaler=scaler) as micro:
-                micro.backward(loss := token_loss(model, batch), weight)
+                micro.backward(loss := loss_fn(model, batch), weight)
                 if "gate" in features:
                     optimizer.step(), scheduler.step(), optimizer.zero_grad()
                 elif "hand step" not in features:
@@ -103,9 +104,19 @@ def case_two_with_a_scaler(description):
     assert_waits(description, 2)
 
 
-@over(("skip_nonfinite", 1), ("device weight", STEPS))
+@over(("skip_nonfinite", 1), ("device weight", STEPS), ("read weight, window_loss", 1))
 def case_one_for_each_decision_that_the_host_must_make(description, decisions):
     assert_waits(description, decisions)
+
+
+def case_a_weight_that_is_read_adds_one_to_a_scalers():
+    assert_waits("scaler, read weight", 3)
+
+
+@on_ranks(WITH_CPU)
+@over("ddp, read weight", "fsdp, read weight, clipping, window_loss")
+def case_one_on_ranks_for_a_weight_that_is_read(description):
+    assert_waits(description, 1)
 
 
 ON_RANKS = [

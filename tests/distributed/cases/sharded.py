@@ -158,7 +158,7 @@ def case_fp32_sums():
     model, loader = sharded(model=nn.Sequential(nn.Linear(2, 2)).bfloat16()), wrap(range(300), 300)
     for _ in loader:
         with accumulate(model, loader, sum_dtype=torch.float32) as micro:
-            micro.backward(model(torch.ones(1, 2).bfloat16()).sum())
+            micro.backward(model(torch.ones(1, 2).bfloat16()).sum(1).mean())
     assert flat([model[0].weight.grad]).tolist() == [1] * 4
 
 
