@@ -21,6 +21,11 @@ from ._model import Model, Part
 from ._torch import HALVES, whole
 from ._window import Options
 
+DETACHED = (
+    "loss must require grad, got the detached {loss!r}. Compute it outside no_grad(), without "
+    ".detach(), from parameters that are not frozen."
+)
+
 
 class Update(NamedTuple):
     """The checked arguments of `micro.step` or `loader.gate`."""
@@ -80,20 +85,25 @@ def as_weight(weight: Any) -> float:
     return number
 
 
-def as_loss(loss: Any, weight: SupportsFloat | None, model: Model) -> Tensor:
+def _as_scalar(loss: Any) -> Tensor:
     if not isinstance(loss, Tensor):
         raise TypeError(f"loss must be a tensor, got {loss!r}. Pass it without .item().")
     if loss.numel() != 1:
         raise ValueError(f"loss must be a scalar, got shape {tuple(loss.shape)}. Take its mean.")
-    if loss.requires_grad:
-        # A scale of 65536 is no fp16 number.
-        return (loss.float() if loss.dtype in HALVES else loss).reshape(())
-    remedy = "Compute it outside no_grad(), without .detach(), from parameters that are not frozen."
+    if loss.dtype in HALVES or not loss.is_floating_point():  # a scale of 65536 is no fp16 number
+        loss = loss.float()
+    return cast(Tensor, loss.reshape(()) if loss.dim() else loss)
+
+
+def as_loss(loss: Any, weight: SupportsFloat | None, model: Model) -> Tensor:
+    if (scalar := _as_scalar(loss)).requires_grad:
+        return scalar
+    message = DETACHED.format(loss=loss)
     if weight is not None and not as_weight(weight):
         if model.params and not model.replicas.adapters:
             return torch.zeros((), device=model.params[0].device)  # a scaler settles on this device
-        remedy += " Under DDP or FSDP weight=0 needs that too, as the ranks meet in its backward."
-    raise ValueError(f"loss must require grad, got the detached {loss!r}. {remedy}")
+        message += " Under DDP or FSDP weight=0 needs that too, as the ranks meet in its backward."
+    raise ValueError(message)
 
 
 def as_reduction(reduction: Any, *, has_totals: bool) -> str:
@@ -154,7 +164,7 @@ def _one_number(what: str, value: Any) -> float | Tensor:
     return float(value)
 
 
-def as_chunk_result(result: Any, model: Model) -> tuple[Tensor, float | None, dict[str, Metric]]:
+def as_chunk_result(result: Any) -> tuple[Tensor, float | None, dict[str, Metric]]:
     """What a `loss_fn` has returned."""
     parts = result if isinstance(result, tuple) else (result,)
     if not 1 <= len(parts) <= 3:
@@ -163,7 +173,7 @@ def as_chunk_result(result: Any, model: Model) -> tuple[Tensor, float | None, di
             f"{len(parts)} values."
         )
     loss, weight, metrics = (*parts, None, None)[:3]
-    loss = as_loss(loss, weight, model)
+    loss = _as_scalar(loss)
     return (
         loss,
         None if weight is None else as_weight(weight),

@@ -34,7 +34,7 @@ from ._loader import AccumulationLoader
 from ._metrics import Metric, weighed
 from ._passes import Pass, Turn
 from ._torch import HALVES, leaves_of
-from ._weighing import check_summed_loss, weigh
+from ._weighing import weigh
 from ._window import Options, Term, Window
 
 Batch = TypeVar("Batch")
@@ -235,60 +235,43 @@ class MicroBatch:
         if reduction is not None or turn.counts is not None:
             how = as_reduction(reduction, has_totals=turn.counts is not None)
         leaves = () if inputs is None else as_inputs(inputs)
-        # After all_gather() the loss is that of all ranks' rows, even on a rank that has filler.
-        gathered_weight = None if self._chunks is None else self._chunks.before_plain_backward()
-        is_filler = turn.filler and gathered_weight is None
+        chunks, is_filler, gathered_rows = self._chunks, turn.filler, 0
+        if chunks is not None:
+            if chunks.has_own_backward:
+                raise AccumulationError(ONE_BACKWARD)
+            is_filler |= chunks.gathers.rows == 0
+            gathered_rows = chunks.gathers.rows or 0
         checked = None if metrics is None else self._as_metrics(metrics, loss, is_filler)
 
         amount: float | Tensor
-        samples = None
+        is_given, is_first, samples = weight is not None, self._weight is None, 0
         if is_filler:
             amount = 0.0
         elif weight is not None:
             amount = as_weight(weight)
-        elif gathered_weight is not None:
-            amount = gathered_weight
         else:
-            samples = turn.samples if type(turn.samples) is int else pass_.samples(turn)
+            counted = turn.samples if type(turn.samples) is int else pass_.samples(turn)
+            samples = counted or gathered_rows
             # A further loss shares the first one's weight.
-            amount = (
-                self._weight
-                if self._weight is not None
-                else float(1 if samples is None else samples)
-            )
+            amount = float(samples or counted is None) if self._weight is None else self._weight
 
-        is_given, is_first = weight is not None, self._weight is None
-        term = Term(
-            loss,
-            amount,
-            how,
-            is_given,
-            turn.closing,
-            turn.to_come,
-            is_first,
-            retain_graph,
-            leaves,
-            checked,
-            False,
-            samples or 0,
-            reduction is not None,
-        )
-        if gathered_weight is not None:
-            assert self._chunks is not None
-            term = self._chunks.share_of(term)
-        self._add(turn, window, term, reads=gathered_weight is None)
+        term = Term(loss, amount, how, is_given, turn.closing, turn.to_come, is_first)
+        term.retain_graph, term.inputs, term.metrics = retain_graph, leaves, checked
+        if not is_given and (amount if is_first else self._was_read or how == "sum"):
+            term.samples, term.is_called_a_mean = samples, reduction is not None
+            term.gathered_rows = 0 if chunks is None else chunks.gathers.total_rows
+            weigh(term, turn, window, self._run.advice)
+        if chunks is not None:
+            chunks.prepare(term)
+        self._add(turn, window, term)
 
-    def _add(self, turn: Turn, window: Window, term: Term, *, reads: bool = True) -> None:
+    def _add(self, turn: Turn, window: Window, term: Term) -> None:
         """Add a loss or a chunk to the window, between the guards."""
         run, model, closing = self._run, window.model, term.closing
         notes = run.outsiders.notes
         self._check_before(term, turn, window)
-        if term.weight_is_given or term.reduction == "sum":
+        if term.weight_is_given and term.weight:
             run.advice.needs_labels = False
-            if not term.weight_is_given and turn.counts is not None and model.history.is_new:
-                check_summed_loss(term, turn, window)
-        elif reads and (term.weight if term.is_first else self._was_read):
-            weigh(term, turn, window, run.advice)
         if self._weight is None:
             self._was_empty = not window.batches and not window.lost
             self._weight, self._was_read = term.weight, term.reading is not None
@@ -373,30 +356,34 @@ class MicroBatch:
         lengths: Sized | None = None,
         max_tokens: SupportsIndex | None = None,
         reduction: Literal["mean", "sum"] | None = None,
+        inputs: Tensor | Iterable[Tensor] | None = None,
+        exact: bool = True,
     ) -> None:
         """The result of `backward(*loss_fn(batch))`, with the memory of one chunk of its rows.
 
         Args:
             loss_fn: Takes a chunk, and returns `loss`, `(loss, weight)` or `(loss, weight,
                 metrics)`. A weight that is left out or None is read from the loss.
-            batch: What is cut along its rows: tensors and arrays, in any usual container.
+            batch: What is cut along its rows: tensors and arrays, in any usual container. Hidden
+                states in it get their whole gradient in one backward, after the last chunk.
             chunk_size: The most rows in a chunk. "auto" starts with the whole batch, and starts
                 again with half as many whenever memory runs out.
             lengths: One for each row. Rows of similar length are then put together.
             max_tokens: The largest padded size of a chunk (rows x longest).
             reduction: As in `backward`.
+            inputs: As in `backward`.
+            exact: False accepts chunks that do not add up, and BatchNorm in training mode.
         """
         chunks = self._chunked("backward_in_chunks")
         if self._weight is not None:
             raise AccumulationError(ONE_BACKWARD)
-        caps = Caps(chunk_size, lengths, max_tokens)
-        checked = as_reduction(reduction, has_totals=self._entered[0].counts is not None)
-
-        def add(term: Term) -> None:
-            term.is_called_a_mean = reduction is not None
-            self._add(*self._entered, term)
-
-        chunks.backward(add, self._note_failure, loss_fn, batch, caps, checked)
+        caps, (turn, window) = Caps(chunk_size, lengths, max_tokens), self._entered
+        how = as_reduction(reduction, has_totals=turn.counts is not None)
+        template = Term(torch.empty(0), 0.0, how, True, turn.closing, turn.to_come)
+        template.inputs = () if inputs is None else as_inputs(inputs)
+        template.is_called_a_mean = reduction is not None
+        add, advice = functools.partial(self._add, turn, window), self._run.advice
+        chunks.backward(add, self._note_failure, advice, loss_fn, batch, caps, template, exact)
 
     def forward_in_chunks(
         self,
@@ -406,6 +393,7 @@ class MicroBatch:
         *,
         lengths: Sized | None = None,
         max_tokens: SupportsIndex | None = None,
+        exact: bool = True,
     ) -> Outputs:
         """What `fn(batch)` returns, with the memory of one chunk, for at most one more forward.
 
@@ -413,13 +401,13 @@ class MicroBatch:
         each sample, alone or in a tuple or mapping. The rest is as in `backward_in_chunks`.
         """
         caps = Caps(chunk_size, lengths, max_tokens)
-        outputs: Outputs = self._chunked("forward_in_chunks").forward(fn, batch, caps)
+        outputs: Outputs = self._chunked("forward_in_chunks").forward(fn, batch, caps, exact)
         return outputs
 
     def all_gather(self, outputs: Outputs) -> Outputs:
         """Every rank's rows of each tensor, in rank order, with gradients carried back.
 
-        After it, give `backward` the loss and weight that one process would compute on all rows.
+        The loss after it may be a mean over all the rows, over this rank's own, or a mix of both.
         """
         gathered: Outputs = self._chunked("all_gather").gather(outputs)
         return gathered
@@ -427,7 +415,7 @@ class MicroBatch:
     def _chunked(self, method: str) -> ChunkedBlock:
         pass_, turn, window = self._current(method)
         if self._chunks is None:
-            self._chunks = ChunkedBlock(window, pass_, turn, self._run.advice, self._stack())
+            self._chunks = ChunkedBlock(window, pass_, turn, self._stack())
         return self._chunks
 
     def step(

@@ -180,7 +180,7 @@ class Reader:
         trail = follow_rows(below, samples)
         shapes, kind = trail.shapes, trail.kind
         if is_mean and kind == "Addmm" and shapes[0] == shapes[-1]:
-            return [(Over.ROWS, shapes[0][0])]  # the usual case, in short
+            return [self._counted(Over.ROWS, shapes[0][0], below, above)]  # the usual case
         if kind != "Addmm" and is_of_parameters(below):
             return []
         for node in trail.passed:
@@ -202,6 +202,8 @@ class Reader:
         if kind == "CopySlices" and not _has_samples(shapes, samples):
             return [(Over.UNREAD, samples)]
         if kind in REDUCTIONS and not (is_mean and _has_samples(shapes, samples)):
+            if self._is_of_one_sample(below, above):
+                return [(Over.ROWS, samples)]
             return self._of_reduced(trail, above)
         if is_mean:
             return [self._rows(trail, above)]
@@ -268,7 +270,7 @@ class Reader:
 
     def _counted(self, over: Over, count: Any, edge: Edge, above: _Above) -> Part:
         """A term with a count, unless it is one sample's, and the loss is the mean of those."""
-        if above.in_loop and above.is_per_sample and not self._holds_batch(edge):
+        if self._is_of_one_sample(edge, above):
             return Over.ROWS, self.samples
         if isinstance(count, Tensor):
             count = whole(count)
@@ -277,14 +279,16 @@ class Reader:
                 return over, count.reshape(())
         return over, float(count)
 
-    def _holds_batch(self, edge: Edge) -> bool:
-        """Whether a term is of all the samples, as each of several heads' is."""
+    def _is_of_one_sample(self, edge: Edge, above: _Above) -> bool:
+        """As in a loop over the samples. Each of several heads' terms is of all of them."""
+        if not (above.in_loop and above.is_per_sample):
+            return False
         trail = follow_rows(edge if shape_of(edge) else inputs_of(edge)[0], 0)
         if trail.kind in SELECTIONS:
             trail = follow_rows(inputs_of(trail.end)[0], 0)
         is_cut = any(kind_of(node) in _CUTS for node in (*trail.passed, trail.end[0]))
         has_all = any(len(shape) > 2 and shape[0] == self.samples for shape in trail.shapes)
-        return self.samples > 1 and has_all and not is_cut
+        return self.samples <= 1 or is_cut or not has_all
 
 
 def is_plain_mean(node: Any, samples: int) -> bool:

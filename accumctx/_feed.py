@@ -163,6 +163,14 @@ class Feed:
             return f"looking into it raised {error!r}"
         return count
 
+    def samples_fetched(self) -> int | None:
+        """How many the loader put into the batch last taken, if it is known."""
+        is_known = self._reader is not None and not self.is_filler
+        return self.source.samples_fetched(self._reader) if is_known else None
+
+    def stacks_samples(self) -> bool:
+        return self.source is not None and self.source.stacks_samples
+
     # Samples that would count twice
 
     def check_repeats(self) -> None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
 from ._distributed.discovery import find_replicas
 from ._distributed.peers import Peers
+from ._distributed.ranks import Occasion
 from ._distributed.replicas import Replicas
 from ._norms import may_keep_statistics
 from ._torch import Seeds, grad_of, is_dtensor
@@ -42,7 +44,12 @@ class History:
     loops_scaler: GradScaler | None = None  # one that `accumulate` was not given
     # For chunks. These change the memory and time that a block takes, and none of its arithmetic.
     chunk_size_that_fits: int | None = None
-    chunked_forwards: int = 0  # in its last block
+    batches_since_failure: int = 0  # of an attempt of "auto"
+    wait_to_grow: int = 0  # how many of those come before it tries larger chunks
+    probed: set[object] = field(default_factory=set)  # the loss functions that have been cut
+    batch_norms: Any = None  # all of the process's, as a teacher's may run on a chunk
+    first_snapshot: int | None = None  # the global_step at which its buffers were first saved
+    written_buffers: set[int] = field(default_factory=set)  # the large ones, by id
 
 
 class Model:
@@ -111,6 +118,19 @@ class Model:
 
     def trains_dtype(self, *dtypes: object) -> bool:
         return any(param.dtype in dtypes and param.requires_grad for param in self.params)
+
+    def devices(self) -> set[torch.device]:
+        return {param.device for param in self.params}
+
+    def meets_ranks_in_forward(self) -> bool:
+        is_synced = any(isinstance(n, nn.SyncBatchNorm) and n.training for n in self.norms)
+        return self.replicas.is_sharded() or (is_synced and self.replicas.ranks is not None)
+
+    def chunks_of_all_ranks(self, own: int) -> int:
+        """How many forwards this rank must make for its `own` chunks, so that none waits."""
+        if not self.meets_ranks_in_forward():
+            return own
+        return int(self.replicas.largest(own, Occasion.COUNTING_CHUNKS))
 
     def has_dtensors(self) -> bool:
         return any(map(is_dtensor, self.params))

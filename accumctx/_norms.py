@@ -31,12 +31,12 @@ def batch_norms(model: nn.Module, *, across_ranks_only: bool = False) -> dict[st
     return {
         name or type(layer).__name__: layer
         for name, layer in model.named_modules()
-        if _uses_batch_statistics(layer)
+        if uses_batch_statistics(layer)
         and not (across_ranks_only and isinstance(layer, nn.SyncBatchNorm))
     }
 
 
-def _uses_batch_statistics(layer: Any) -> bool:
+def uses_batch_statistics(layer: Any) -> bool:
     if isinstance(layer, BatchNorm):
         modes = [None]
     elif may_keep_statistics(layer) and isinstance(layer, ScriptModule):

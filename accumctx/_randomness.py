@@ -13,31 +13,29 @@ import torch
 
 
 class SavedGenerators:
-    """The states of torch's generators for the CPU and for `devices`, to be restored at will.
+    """The states of the host's generators and of torch's for `devices`, to be restored at will.
 
-    It is cheap enough for every forward, and does not wait for a device, as torch keeps a device's
-    seed and offset on the host. `forked` covers Python's and NumPy's generators as well.
+    It does not wait for a device, as torch keeps a device's seed and offset on the host.
     """
 
     def __init__(self, devices: Iterable[torch.device] = ()) -> None:
-        self._cpu_state = torch.get_rng_state()
-        self._device_states = {
+        self._host = get_state(beyond_torch=True)
+        self._devices = {
             device: torch.get_device_module(device).get_rng_state(device)
             for device in _accelerators(devices)
         }
 
     def restore(self) -> None:
-        torch.set_rng_state(self._cpu_state)
-        for device, state in self._device_states.items():
+        set_state(self._host)
+        for device, state in self._devices.items():
             torch.get_device_module(device).set_rng_state(state, device)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, SavedGenerators) and all(
-            map(torch.equal, self._states(), other._states())
-        )
+        return isinstance(other, SavedGenerators) and self._as_lists() == other._as_lists()
 
-    def _states(self) -> list[torch.Tensor]:
-        return [self._cpu_state, *self._device_states.values()]
+    def _as_lists(self) -> list[Any]:
+        states = *self._host.values(), *self._devices.values()
+        return [each.tolist() if isinstance(each, torch.Tensor) else each for each in states]
 
 
 def get_state(*, beyond_torch: bool) -> dict[str, Any]:
@@ -73,12 +71,11 @@ def seed(number: int, devices: Iterable[torch.device] = ()) -> None:
 @contextmanager
 def forked(devices: Iterable[torch.device] = ()) -> Iterator[None]:
     """Undo, on leaving, whatever was done inside to the generators of the host and of `devices`."""
-    of_torch, others = SavedGenerators(devices), _state_beyond_torch()
+    saved = SavedGenerators(devices)
     try:
         yield
     finally:
-        of_torch.restore()
-        set_state(others)
+        saved.restore()
 
 
 def _state_beyond_torch() -> dict[str, Any]:

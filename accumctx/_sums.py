@@ -43,10 +43,12 @@ class OuterSums:
             param.grad = None
         return bool(halves)
 
-    def give_back(self) -> None:
-        while self.sums:
-            param, total = self.sums.popitem()
-            param.grad = (total if param.grad is None else total.add_(param.grad)).to(param.dtype)
+    def give_back(self, params: Iterable[Tensor] | None = None) -> None:
+        for param in [*self.sums] if params is None else params:
+            if (total := self.sums.pop(param, None)) is not None:
+                param.grad = (total if param.grad is None else total.add_(param.grad)).to(
+                    param.dtype
+                )
 
 
 def own_new_gradients(unreached: list[Tensor], premade: Mapping[Tensor, Tensor]) -> list[Tensor]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ._denominators import Count, Over
+from ._norms import BATCH_NORM_REMEDY
 
 
 class Refusal(enum.IntEnum):
@@ -27,6 +28,9 @@ class Refusal(enum.IntEnum):
     SUM_BESIDE_MEAN = enum.auto()
     MEAN_AS_SUM = enum.auto()
     NO_MEAN = enum.auto()
+    LOSS_OF_LAST_CHUNK = enum.auto()
+    CHUNKS_DO_NOT_ADD_UP = enum.auto()
+    BATCH_NORM = enum.auto()
 
 
 _TOTALS = (
@@ -62,6 +66,16 @@ MESSAGES = {
     "function of the batch's totals, as RMSE is. So smaller batches give another update. Make the "
     "batch the whole window, with steps=1, and get the model's outputs from "
     "micro.forward_in_chunks(). To average each batch's own loss, pass weight= its samples.",
+    Refusal.LOSS_OF_LAST_CHUNK: "Part of the loss comes from the last chunk of forward_in_chunks() "
+    "alone, as when a layer leaves an auxiliary loss in an attribute. Have the function return "
+    "what that term is computed from, with a row for each sample.",
+    Refusal.CHUNKS_DO_NOT_ADD_UP: "The losses or weights of two chunks do not add up to those "
+    "of both together, so the update would depend on the cut. If the loss compares rows, as a "
+    "contrastive one does, get the outputs from micro.forward_in_chunks(). If rows come in pairs, "
+    "put each pair in neighbouring rows. The samples must be the first dimension, and the weight "
+    "what the mean is over; several denominators need totals=. To accept it, pass exact=False.",
+    Refusal.BATCH_NORM: "BatchNorm in training mode has run on a chunk, and normalised it by "
+    f"its own statistics. {BATCH_NORM_REMEDY} To accept it, pass exact=False.",
 }
 
 
@@ -152,6 +166,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.readings: list[Reading] = []
+        self.refusal = Refusal.NONE  # that no one reading has made
         self.is_plain = True  # each is one mean over its samples, so there is nothing to judge
 
     def read_devices(self) -> float:
@@ -175,7 +190,7 @@ class Tally:
 
     def evidence(self) -> Evidence:
         """After `read_devices`. Each further loss of a block is compared with its own kind."""
-        by_number: dict[int, list[Evidence]] = {0: [Evidence()]}
+        by_number: dict[int, list[Evidence]] = {0: [Evidence(self.refusal)]}
         for reading in self.readings:
             by_number.setdefault(reading.number, []).append(_evidence_of(reading))
         first, *further = map(merged, by_number.values())

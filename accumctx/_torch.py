@@ -11,8 +11,9 @@ import contextvars
 import gc
 import logging
 import operator
+import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -37,6 +38,7 @@ grad_of = operator.attrgetter("grad")
 write_count_of = operator.attrgetter("_version")
 
 Kind = TypeVar("Kind")
+Backward = Callable[[Tensor, Tensor, bool, tuple[Tensor, ...]], None]  # as `backward` below
 
 
 def world() -> tuple[int, int]:
@@ -118,9 +120,9 @@ class Seeds:
         return self._seed
 
 
-def nodes_of(loss: Tensor) -> list[Any]:
-    """The graph behind a loss, apart from what reentrant checkpoints hide."""
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+def nodes_of(*tensors: Tensor) -> list[Any]:
+    """The graph behind some tensors, apart from what reentrant checkpoints hide."""
+    nodes: list[Any] = [*dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn)]
     seen = {None, *nodes}
     for node in nodes:  # which grows
         for edge, _ in node.next_functions:
@@ -130,18 +132,28 @@ def nodes_of(loss: Tensor) -> list[Any]:
     return nodes
 
 
-def leaves_of(loss: Tensor) -> list[Tensor]:
-    """The tensors to which a backward of `loss` would give a gradient."""
-    return [node.variable for node in nodes_of(loss) if type(node).__name__ == "AccumulateGrad"]
+def leaves_among(nodes: list[Any]) -> list[Tensor]:
+    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
 
 
-def uses_fp16(loss: Tensor) -> bool:
-    """Whether gradients are in fp16 on their way back, as far as an uncompiled graph shows."""
+def leaves_of(tensor: Tensor) -> list[Tensor]:
+    """The tensors to which a backward of this one would give a gradient."""
+    return [tensor] if tensor.is_leaf else leaves_among(nodes_of(tensor))
+
+
+def dtypes_in(loss: Tensor) -> set[torch.dtype]:
+    """Those that gradients have on their way back, as far as an uncompiled graph shows."""
+    dtypes: set[torch.dtype] = set()
     for node in nodes_of(loss):
         with contextlib.suppress(AttributeError, RuntimeError):  # not every kind of node tells
-            if any(metadata.dtype is torch.float16 for metadata in node._input_metadata):
-                return True
-    return False
+            dtypes.update(metadata.dtype for metadata in node._input_metadata)
+    return dtypes
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Inside it, compiled code runs eagerly, and so is neither compiled again nor given up on."""
+    has_compiler = "torch._dynamo" in sys.modules  # importing it takes seconds
+    return torch.compiler.set_stance("force_eager") if has_compiler else contextlib.nullcontext()
 
 
 def last_factor(loss: Tensor, *, summed: bool = False) -> Tensor | None:

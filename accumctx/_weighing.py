@@ -20,15 +20,20 @@ from ._errors import AccumulationError
 from ._graph import compares_samples
 from ._guards.advice import Advice
 from ._passes import Turn
-from ._tally import MESSAGES, Reading, Refusal, as_count
+from ._tally import Reading, Refusal, as_count
 from ._window import Term, Window
 
 
 def weigh(term: Term, turn: Turn, window: Window, advice: Advice) -> None:
     """Give `term` its reading and, unless it shares an earlier loss's, its weight."""
     history, samples, node = window.model.history, term.samples, term.loss.grad_fn
+    if term.reduction == "sum":
+        advice.needs_labels = False
+        if turn.counts is not None and history.is_new:
+            _check_summed_loss(term, turn, window)
+        return
     # In a window of one batch on one process, any weight gives the same update.
-    is_alone = term.closing and not turn.micro_step and window.backwards <= (not term.is_first)
+    is_alone = term.closing and not turn.micro_step and window.batches <= (not term.is_first)
     is_split = not is_alone or window.model.replicas.ranks is not None
     is_first_ever = is_split and not history.has_had_a_reading
     if term.is_first and not (is_first_ever or term.metrics) and is_plain_mean(node, samples):
@@ -40,6 +45,8 @@ def weigh(term: Term, turn: Turn, window: Window, advice: Advice) -> None:
     if is_first_ever and term.is_called_a_mean and all(over is Over.SUM for over, _ in parts):
         # Its divisor then counts, as it will in every later batch.
         parts = [] if node is None else Reader(samples, False).terms((node, term.loss.output_nr))
+    if term.gathered_rows:  # a term of all the rows need not be a mean
+        parts = [part for part in parts if part[0] <= Over.UNREAD] or parts
     if len(parts) == 1 and parts[0][0] <= Over.SAMPLES:
         over, weight = parts[0]
         reading = Reading(samples, over, [weight])
@@ -56,8 +63,10 @@ def weigh(term: Term, turn: Turn, window: Window, advice: Advice) -> None:
             "weight the batch wrongly. Pass what the loss was averaged over: "
             "micro.backward(loss, weight=n)."
         )
-    if reading.refusal and is_split:
-        _refuse(reading, window)
+    # Other ranks must raise too, and a further loss may yet explain a division.
+    if reading.refusal not in (Refusal.NONE, Refusal.DIVIDED_BY_STEPS):
+        if is_split and window.model.replicas.ranks is None:
+            window.refuse(Refusal(reading.refusal))
     history.has_had_a_reading |= is_first_ever and not reading.refusal
 
     is_plain = reading.over is not Over.COUNT and reading.counts == [samples] and term.is_first
@@ -116,26 +125,18 @@ def _judge_first_loss(term: Term, turn: Turn, parts: list[Part]) -> Refusal:
         return Refusal.NONE
     if parts and all(over is Over.TOTALS for over, _ in parts):
         return Refusal.NO_MEAN
-    if compares_samples(edge, (term.samples,)):
+    if compares_samples(edge, (term.samples, term.gathered_rows)):
         return Refusal.NO_MEAN
     if term.is_first and not turn.closing and divides_a_mean_by(edge, turn.steps):
         return Refusal.DIVIDED_BY_STEPS
     return Refusal.NONE
 
 
-def check_summed_loss(term: Term, turn: Turn, window: Window) -> None:
+def _check_summed_loss(term: Term, turn: Turn, window: Window) -> None:
     """Under `totals=`, a loss with reduction="sum" has been divided by a total."""
     is_split = turn.micro_step or not term.closing or window.model.replicas.ranks is not None
     if is_split and term.loss.grad_fn and has_bare_mean((term.loss.grad_fn, term.loss.output_nr)):
-        term.reading = Reading(0, None, [0.0], refusal=Refusal.MEAN_AS_SUM)
-        _refuse(term.reading, window)
-        window.tally.is_plain = False
-
-
-def _refuse(reading: Reading, window: Window) -> None:
-    """At once, unless other ranks must raise too, or a further loss may yet explain it."""
-    if window.model.replicas.ranks is None and reading.refusal != Refusal.DIVIDED_BY_STEPS:
-        raise AccumulationError(MESSAGES[Refusal(reading.refusal)])
+        window.refuse(Refusal.MEAN_AS_SUM)
 
 
 def _has_ragged_labels(turn: Turn, window: Window) -> bool:

@@ -10,7 +10,7 @@ A weight that was read from a loss on a device stays there until the window clos
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,7 +25,8 @@ from ._metrics import Metric, Metrics
 from ._model import Model
 from ._passes import Turn
 from ._sums import LONG_WINDOW, OuterSums, fill_premade, own_new_gradients
-from ._tally import MESSAGES, Evidence, Reading, Tally
+from ._tally import MESSAGES, Evidence, Reading, Refusal, Tally
+from ._torch import Backward
 from ._watches import LateBackward, Sizes, Stamps, Untouched, changes, reached, stamp
 
 # Under a scaler the guess is this much too large, so that a light batch early in a heavy window
@@ -57,9 +58,12 @@ class Term:
     inputs: tuple[Tensor, ...] = ()
     metrics: dict[str, Metric] | None = None
     is_padding: bool = False  # it stands for no samples, and only keeps the ranks in step
+    hands_on: bool = False  # it weighs nothing, and takes what chunks have weighted to their trunk
+    backward: Backward = _torch.backward  # or one that chunks add to
     # For reading the weight from the loss.
     samples: int = 0  # 0 if they cannot be counted
     is_called_a_mean: bool = False  # by `reduction=`
+    gathered_rows: int = 0  # of all ranks
     reading: Reading | None = None
 
     def has_bare_metric(self) -> bool:
@@ -90,6 +94,7 @@ class Window:
     stamps: Stamps | None = None  # as our latest backward left the gradients
     ends: Sequence[Tensor] = ()  # the first and the last parameter with a gradient
     has_chunks: bool = False
+    waiting_leaves: Sequence[Tensor] = ()  # where chunks' backwards stop; rescaled with the rest
     old_flags: Sequence[Tensor] = ()  # the scaler's overflow flags from before this window closed
 
     # A step writes these.
@@ -156,11 +161,17 @@ class Window:
         elif weight and not self.lost:
             share = weight if self.reduction == "mean" else 1.0
             seed = model.seeds.like(loss, self.scale * share / self._divisor)
+        elif term.hands_on and not self.lost:
+            seed = torch.ones_like(loss)
+            self.give_back_sums(replicas.stand_ins().values())  # for FSDP to reduce
         self.stamps = self._untouched = None  # they hold gradients that autograd may replace
         if replicas.adapters:
-            replicas.backward(loss, seed, term.retain_graph, term.inputs, model.params, closing)
+            leaves = [*model.params, *self.waiting_leaves]
+            replicas.backward(
+                term.backward, loss, seed, term.retain_graph, term.inputs, leaves, closing
+            )
         elif seed is not None:
-            _torch.backward(loss, seed, term.retain_graph, term.inputs)
+            term.backward(loss, seed, term.retain_graph, term.inputs)
 
         self.backwards += 1
         if closing:
@@ -223,6 +234,22 @@ class Window:
             ):
                 self._unreached, self.ends = None, ()
 
+    def note_replay(self) -> None:
+        """A chunk of `forward_in_chunks` has had its backward, inside that of a loss."""
+        self.backwards += 1
+        self._keep_gradients_safe()
+
+    def give_back_sums(self, params: Iterable[Tensor] | None = None) -> None:
+        """Put what has been summed outside `.grad` back there, for these or for all."""
+        if self._outer is not None:
+            self._outer.give_back(params)
+
+    def refuse(self, refusal: Refusal) -> None:
+        """Raise now or, where other ranks must raise too, as the window closes."""
+        if self.model.replicas.ranks is None:
+            raise AccumulationError(MESSAGES[refusal])
+        self.tally.refusal = max(self.tally.refusal, refusal)
+
     def take_stamps(self) -> None:
         """Note the gradients and the weights, so that the guards can tell what the loop does."""
         model = self.model
@@ -255,7 +282,11 @@ class Window:
         window has to ask, but only fp16's narrow range is worth that: elsewhere any number will do.
         """
         model, divisor = self.model, 1.0
-        if self.scaler or model.trains_dtype(torch.float16) or _torch.uses_fp16(term.loss):
+        if (
+            self.scaler
+            or model.trains_dtype(torch.float16)
+            or torch.float16 in _torch.dtypes_in(term.loss)
+        ):
             self._read_devices()
             own = self._own_weight * (term.to_come + 1) if self.reduction == "mean" else 0.0
             divisor = model.replicas.largest(own) or 1.0
@@ -334,7 +365,8 @@ class Window:
             factor = self._divisor / divisor
             if scale != self.scale:  # another loader shares the scaler, and has updated it
                 factor *= scale / self.scale
-            _torch.rescale([*self.model.grads(), *self._outer_sums().values()], factor)
+            waiting = [leaf.grad for leaf in self.waiting_leaves if leaf.grad is not None]
+            _torch.rescale([*self.model.grads(), *self._outer_sums().values(), *waiting], factor)
         self._divisor, self.scale = divisor, scale
 
     def scale_now(self) -> float:

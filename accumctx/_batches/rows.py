@@ -12,7 +12,7 @@ from . import SCALARS, are_alike, arrays_in, fields_of, is_array
 
 _FOR_EVERY_CHUNK = (*SCALARS, enum.Enum, torch.dtype, torch.device)
 _FEW = 3  # so few items are more likely fields, as in `(anchors, positives, negatives)`
-_WAY_OUT = "Pass torch.arange(n) as the batch, and pick those rows inside the function."
+WAY_OUT = "Pass torch.arange(n) as the batch, and pick those rows inside the function."
 
 
 class Layout(NamedTuple):
@@ -34,20 +34,20 @@ def find_rows(batch: Any, hints: list[int], lists_are_fields: bool) -> tuple[int
     """
     readings = _readings(batch, "batch", lists_are_fields)
     if readings is None:
-        raise ValueError(f"The batch has nothing with rows, so it cannot be cut. {_WAY_OUT}")
+        raise ValueError(f"The batch has nothing with rows, so it cannot be cut. {WAY_OUT}")
     hinted = [rows for rows in hints if rows in readings][:1]
     choices = hinted or [rows for rows, layout in readings.items() if not layout.is_doubtful]
     if len(choices) != 1:
         seen = " or ".join(map(str, sorted(readings)))
         raise ValueError(
             f"{_list_in_doubt([*readings.values()], 'batch')} may have {seen} rows: it may hold "
-            f"fields, or an item for each row. Cutting it wrongly would mix up samples. {_WAY_OUT}"
+            f"fields, or an item for each row. Cutting it wrongly would mix up samples. {WAY_OUT}"
         )
     rows, layout = choices[0], readings[choices[0]]
     if layout.ambiguous_at is not None:
         raise ValueError(
             f"{layout.ambiguous_at} may be {rows} fields of {rows} rows each, or an item for each "
-            f"row. Cutting it wrongly would mix up samples. {_WAY_OUT}"
+            f"row. Cutting it wrongly would mix up samples. {WAY_OUT}"
         )
     return rows, layout
 
@@ -72,7 +72,7 @@ def _readings(node: Any, name: str, lists_are_fields: bool) -> dict[int, Layout]
         return {len(node): Layout()}
     fields = None if isinstance(node, PackedSequence) else fields_of(node)
     if fields is None:
-        raise ValueError(f"{name} is a {type(node).__name__}, which cannot be cut. {_WAY_OUT}")
+        raise ValueError(f"{name} is a {type(node).__name__}, which cannot be cut. {WAY_OUT}")
     is_list = type(node) in (list, tuple) and bool(node)
     if is_list and all(fields_of(item) is None for item in node) and not arrays_in(node):
         return {len(node): Layout()}  # strings, numbers, paths or PIL's images
@@ -121,7 +121,7 @@ def _as_fields(
             raise ValueError(
                 f"{name}[{key!r}] has {' or '.join(map(str, readings))} rows, but "
                 f"{name}[{first!r}] has {' or '.join(map(str, agreed))}, so they cannot be cut "
-                f"together. {_WAY_OUT}"
+                f"together. {WAY_OUT}"
             )
         agreed &= set(readings)
     return {rows: _record({k: each[rows] for k, each in with_rows.items()}) for rows in agreed}
@@ -145,6 +145,8 @@ def _either(node: Any, name: str, as_fields: dict[int, Layout]) -> dict[int, Lay
         return as_fields | {rows: Layout(is_doubtful=is_record)}
     if is_record or rows == 1:  # a single row is never cut
         return as_fields
+    if name != "batch" and (_is_image(first) or not is_array(first)):  # targets, or conversations
+        return {rows: Layout()}
     return as_fields | {rows: Layout(ambiguous_at=name)}
 
 

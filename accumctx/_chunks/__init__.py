@@ -5,23 +5,23 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .._distributed.ranks import Occasion
+from .. import _torch
 from .._errors import AccumulationError, integer
 from .._guards.advice import Advice
-from .._metrics import weighed
 from .._passes import Pass, Turn
 from .._window import Term, Window
 from .backward import ChunkedBackward
 from .cutting import Caps, Cutter
-from .forward import forward_in_chunks
-from .gather import all_gather
-from .outputs import check_same_outputs, tensors_in
-from .snapshots import SideEffects
+from .exactness import NormWatch
+from .forward import ReplayedForward, run_chunk
+from .gather import Gathers
+from .outputs import joined, rows_in, tensors_in, with_tensors
+from .trunk import Trunk
 
 ONE_BACKWARD = (
     "backward_in_chunks() stands in for the block's one backward, so another backward, or a "
@@ -33,55 +33,58 @@ ONE_BACKWARD = (
 class ChunkedBlock:
     """A block gets one of these at its first call of a chunked method."""
 
-    def __init__(
-        self, window: Window, pass_: Pass, turn: Turn, advice: Advice, switches: ExitStack
-    ) -> None:
+    def __init__(self, window: Window, pass_: Pass, turn: Turn, undo: ExitStack) -> None:
         self.chunk_size: int | None = None
-        self._has_own_backward = False
-        self._gathered_weight: float | None = None  # their rows, or what the first loss gave
-        self._window, self._pass, self._turn = window, pass_, turn
-        self._advice, self._switches = advice, switches
+        self.has_own_backward = False
+        self.gathers = Gathers(window, is_filler=turn.filler)
+        self._window, self._feed, self._turn, self._undo = window, pass_.feed, turn, undo
         self._replicas = window.model.replicas
-        self._forwards = 0  # the loop's own calls that made a graph
-        self._depth = 0  # how many functions given to `forward` are running
-        self._forwards_expected = window.model.history.chunked_forwards
+        self._has_graph = False  # some forward has made one, which needs `micro.backward`
+        self._replays: list[ReplayedForward] = []
+        self._depth = 0  # how many of the loop's functions are running
+        undo.callback(self._replays.clear)
+        undo.callback(self._drop_kept_graph)
 
-    def _cutter(self, batch: Any, caps: Caps) -> Cutter:
-        feed = self._pass.feed
-        samples = self._turn.samples if batch is feed.batch else None
-        stacks = feed.source is not None and feed.source.stacks_samples
-        return Cutter(batch, caps, samples=samples, lists_are_fields=stacks)
+    def _call(self, function: Callable[[Any], Any], chunk: Any) -> Any:
+        self._depth += 1
+        try:
+            return function(chunk)
+        finally:
+            self._depth -= 1
 
     def backward(
         self,
         add: Callable[[Term], None],
         note_failure: Callable[..., None],
+        advice: Advice,
         loss_fn: Callable[[Any], Any],
         batch: Any,
         caps: Caps,
-        reduction: str,
+        template: Term,
+        exact: bool,
     ) -> None:
-        if self._has_own_backward or self._forwards or self._gathered_weight is not None:
+        if self.has_own_backward or self._has_graph or self.gathers.rows is not None:
             raise AccumulationError(ONE_BACKWARD)
         is_auto = isinstance(caps.chunk_size, str) and caps.chunk_size == "auto"
         size = None if is_auto else _as_size(caps.chunk_size, 'an integer of 1 or more, or "auto"')
-        cutter = self._cutter(batch, caps)
+        window, turn = self._window, self._turn
+        cutter = Cutter(batch, caps, self._feed, turn.samples)
         self._check_backward(is_auto=is_auto)
+        self._replicas.defer_reduction(self._undo)  # the ranks differ in their chunks
         call = ChunkedBackward(
-            self._window, self._turn, self._advice, add, loss_fn, cutter, reduction
+            window, turn, advice, add, loss_fn, cutter, Trunk(batch), template, exact
         )
-        self._has_own_backward = True
+        self.has_own_backward = True
+        self._depth += 1
         try:
-            if is_auto:
-                call.with_largest_that_fits(self._switches)
-            else:
-                call.add_chunks(size, finishing=True)
+            call.run(size, is_auto=is_auto)
         except BaseException as error:
-            if call.has_added and self._window.begun:  # part of a batch is of no use
+            if call.has_added and window.begun:  # part of a batch is of no use
                 note_failure(error, is_first=True)
-            self._has_own_backward = call.has_added and self._window.begun  # else it may be retried
+            self.has_own_backward = call.has_added and window.begun  # else it may be retried
             raise
         finally:
+            self._depth -= 1
             self.chunk_size = max(map(len, call.plan), default=None)
 
     def _check_backward(self, *, is_auto: bool) -> None:
@@ -92,10 +95,11 @@ class ChunkedBlock:
             )
         if not is_auto:
             return
-        if self._replicas.is_sharded() or self._window.model.has_dtensors():
+        if self._window.model.meets_ranks_in_forward() or self._window.model.has_dtensors():
             raise AccumulationError(
-                'chunk_size="auto" lets each rank start again by itself, but under FSDP and tensor '
-                "parallelism the ranks meet in every forward, and would hang. Pass a number."
+                'chunk_size="auto" lets each rank start again by itself, but under FSDP, tensor '
+                "parallelism and SyncBatchNorm the ranks meet in every forward, and would hang. "
+                "Pass a number."
             )
         if not self._turn.closing or self._window.begun:
             raise AccumulationError(
@@ -104,96 +108,79 @@ class ChunkedBlock:
                 "steps=1 and a larger batch, or pass a number."
             )
 
-    def forward(self, function: Callable[[Any], Any], batch: Any, caps: Caps) -> Any:
-        model = self._window.model
-        size = _as_size(
-            caps.chunk_size, 'an integer of 1 or more ("auto" is for backward_in_chunks)'
-        )
-        cutter = self._cutter(batch, caps)
-        self._check_forward()
+    def forward(self, function: Callable[[Any], Any], batch: Any, caps: Caps, exact: bool) -> Any:
+        window, wanted = self._window, 'an integer of 1 or more ("auto" is for backward_in_chunks)'
+        size = _as_size(caps.chunk_size, wanted)
+        cutter = Cutter(batch, caps, self._feed, self._turn.samples)
         plan = cutter.plan(size)
         self.chunk_size = max(map(len, plan))
-        if len(plan) > 1:
-            self._advice.check_batch_norm(model)
-        self._advice.check_batch_is_its_window(self._turn)
-        # A call inside another's function is made again in the backward, and must go the same way.
-        counts = torch.is_grad_enabled() and not self._depth
-        if counts:
-            self._replicas.defer_reduction(self._switches)  # ranks differ in their forwards
-            self._forwards += 1
-            model.history.chunked_forwards = self._forwards
-        effects = SideEffects(model)
-        # On a device, comparing makes the host wait.
-        compares = not model.history.has_closed or all(d.type == "cpu" for d in effects.devices)
-        return forward_in_chunks(
-            functools.partial(self._call, function),
-            cutter,
-            plan,
-            effects,
-            check_same_outputs if compares else None,
-            # A graph that was kept while a later call ran would double the peak.
-            keep_last_graph=counts and self._forwards == self._forwards_expected,
-        )
+        if caps.lengths is not None:
+            plan.reverse()  # the costliest comes last, as that one's graph is kept
+        plan += plan[-1:] * (window.model.chunks_of_all_ranks(len(plan)) - len(plan))
+        # A call inside another's function keeps its graphs, which last for one chunk of that.
+        may_train = torch.is_grad_enabled() and not self._depth
+        if may_train:
+            self._replicas.defer_reduction(self._undo)
+            window.has_chunks = True
+        if not self._depth:
+            self._drop_kept_graph()  # beside this call's chunks it would double the peak
 
-    def _call(self, function: Callable[[Any], Any], chunk: Any) -> Any:
-        self._depth += 1
-        try:
-            return function(chunk)
-        finally:
-            self._depth -= 1
-
-    def _check_forward(self) -> None:
-        if self._has_own_backward:
-            raise AccumulationError(ONE_BACKWARD)
-        if self._replicas.is_sharded():
-            raise AccumulationError(
-                "forward_in_chunks() would leave the whole of an FSDP model unsharded in its "
-                "backward. Use DDP, or checkpoint the model's layers and give it the whole batch."
-            )
-        if self._window.options.sum_dtype is not None:
-            raise AccumulationError(
-                "forward_in_chunks() adds its chunks' gradients up inside one backward, where "
-                "sum_dtype= cannot reach. Leave it out, keep fp32 parameters, and use autocast."
-            )
-
-    def gather(self, outputs: Any) -> Any:
-        if self._has_own_backward:
-            raise AccumulationError(ONE_BACKWARD)
-        if not tensors_in(outputs, "outputs"):
-            return outputs
-        ranks, is_filler = self._replicas.ranks, self._turn.filler
-        if ranks is not None:
-            outputs = all_gather(outputs, ranks, is_filler=is_filler)
-        if self._gathered_weight is None and (ranks is not None or not is_filler):
-            first = next(iter(tensors_in(outputs, "outputs").values()))
-            self._gathered_weight = float(len(first))
+        with ExitStack() as hooks:
+            norms = NormWatch(window, hooks) if exact and len(plan) > 1 else None
+            call = functools.partial(self._call, function)
+            if len(plan) == 1:
+                outputs = call(batch)
+                rows_in(outputs, cutter.rows)
+            elif may_train:
+                replayed = ReplayedForward(call, batch, cutter, plan, window)
+                outputs = replayed.run()
+                self._replays += [replayed] * replayed.has_graph
+            else:
+                chunks = [run_chunk(call, cutter.take(batch, rows), rows) for rows in plan]
+                parts = [tensors for _, tensors in chunks]
+                outputs = with_tensors(chunks[-1][0], joined(parts, plan, compares=True))
+            if norms is not None:
+                norms.check()
+        if may_train and any(t.requires_grad for t in tensors_in(outputs, "output").values()):
+            if self.has_own_backward:
+                raise AccumulationError(ONE_BACKWARD)
+            self._has_graph = True
         return outputs
 
-    def before_plain_backward(self) -> float | None:
-        """Returns the default weight, if rows have been gathered."""
-        if self._has_own_backward:
-            raise AccumulationError(ONE_BACKWARD)
-        return self._gathered_weight
+    def _drop_kept_graph(self) -> None:
+        for call in self._replays[-1:]:
+            call.kept = None
 
-    def share_of(self, term: Term) -> Term:
-        """This rank's part of a loss that every rank has computed on all the gathered rows."""
-        ranks = self._replicas.ranks
-        if self._gathered_weight is None:
-            return term
-        self._gathered_weight = float(term.weight)  # for a further loss
-        if ranks is None:
-            return term
-        weights = ranks.gather_number(Occasion.WEIGHING_GATHERED_ROWS, float(term.weight))
-        if len(set(weights)) > 1:
-            raise AccumulationError(
-                f"After all_gather() the ranks gave different weights ({ranks.describe(weights)}), "
-                "but each has the loss of all the rows, so the gradient would be wrong. Compute "
-                "the weight from the gathered tensors too, or leave it out."
-            )
-        loss = term.loss / ranks.size if term.reduction == "sum" else term.loss
-        # Its gradient crosses the ranks, so they must divide it alike.
-        weight, metrics = term.weight / ranks.size, weighed(term.metrics or {}, 1 / ranks.size)
-        return replace(term, loss=loss, weight=weight, metrics=metrics)
+    def gather(self, outputs: Any) -> Any:
+        has_graph = any(t.requires_grad for t in tensors_in(outputs, "outputs").values())
+        if has_graph and self.has_own_backward:
+            raise AccumulationError(ONE_BACKWARD)
+        return self.gathers.gather(outputs, has_graph=has_graph and torch.is_grad_enabled())
+
+    def prepare(self, term: Term) -> None:
+        """Fit a loss of `micro.backward` to what the block has gathered, and must replay."""
+        self.gathers.share(term)
+        if self._replays:
+            term.backward, nodes = self._backward_and_replay, _torch.nodes_of(term.loss)
+            for call in self._replays:
+                call.check_loss(nodes)
+
+    def _backward_and_replay(
+        self, loss: Tensor, seed: Tensor, retain_graph: bool, inputs: tuple[Tensor, ...]
+    ) -> None:
+        calls = self._replays
+        shares = [call.shares_a_graph for call in calls]
+        try:
+            for call in calls:
+                call.is_in_own_backward = True
+            _torch.backward(loss, seed, retain_graph or any(shares), inputs)
+            for place in reversed(range(len(calls))):  # a call may have fed a later one
+                calls[place].replay(inputs, retain_trunk=retain_graph or any(shares[:place]))
+        finally:
+            for call in calls:
+                call.is_in_own_backward = False
+        if self._window.closed_on is not None:
+            self._window.give_back_sums()  # DDP is about to average `.grad`
 
 
 def _as_size(chunk_size: Any, wanted: str) -> int | None:

@@ -5,135 +5,211 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _randomness
-from .._arguments import as_chunk_result
+from .._arguments import DETACHED, as_chunk_result
+from .._batches import arrays_in
 from .._buffers import SavedValues
-from .._distributed.ranks import Occasion
+from .._errors import AccumulationError
 from .._guards.advice import Advice
 from .._metrics import weighed
 from .._passes import Turn
+from .._tally import Refusal
+from .._torch import version
+from .._weighing import weigh
 from .._window import Term, Window
 from .cutting import Cutter, Rows
-from .snapshots import SideEffects, Snapshot
+from .exactness import NormWatch, Probe, identity_of
+from .snapshots import Snapshot
+from .trunk import Trunk
 
-# The CPU, MPS, cuBLAS and cuDNN raise a plain RuntimeError when memory runs out.
-_OUT_OF_MEMORY = (
+# The CPU, MPS, cuBLAS and cuDNN raise a plain RuntimeError for a tensor that is too large.
+_TOO_LARGE = (
     "out of memory",
     "can't allocate memory",
     "not enough memory",
     "bad_alloc",
     "_alloc_failed",
+    "invalid buffer size",
+    "unable to find a valid cudnn algorithm",
+    "unable to find an engine",
+    "cudnn_status_not_supported",
+    "32-bit index",
 )
+_FIRST_WAIT = 32  # batches, before "auto" tries larger chunks again
 
 
+@dataclass
 class ChunkedBackward:
     """One call. Each chunk is added to the window as a micro-batch would be, through `add`."""
 
-    def __init__(
-        self,
-        window: Window,
-        turn: Turn,
-        advice: Advice,
-        add: Callable[[Term], None],
-        loss_fn: Callable[[Any], Any],
-        cutter: Cutter,
-        reduction: str,
-    ) -> None:
-        self.plan: list[Rows] = []
-        self._window, self._turn, self._advice, self._add = window, turn, advice, add
-        self._loss_fn, self._cutter, self._reduction = loss_fn, cutter, reduction
-        self._replicas = window.model.replicas
-        self._rows_running = 0  # of the chunk that is being worked on
-        self.has_added = False
+    window: Window
+    turn: Turn
+    advice: Advice
+    add: Callable[[Term], None]
+    loss_fn: Callable[[Any], Any]
+    cutter: Cutter
+    trunk: Trunk
+    template: Term  # with what all of the call's terms have in common
+    exact: bool
 
-    def add_chunks(self, chunk_size: int | None, *, finishing: bool) -> None:
-        """`finishing`: the last chunk ends the batch, and may close the window and reduce."""
-        plan = self.plan = self._cutter.plan(chunk_size)
-        count = len(plan)
-        if self._replicas.is_sharded():  # every forward holds collectives, so all need as many
-            count = int(self._replicas.largest(count, Occasion.COUNTING_CHUNKS))
-        window, turn = self._window, self._turn
-        if count > 1:
-            self._advice.check_batch_norm(window.model)
-        # A rank with several chunks keeps fp32 sums of its own, so one with one chunk must too.
-        window.has_chunks = True
-        for number in range(count):
-            rows = plan[number] if number < len(plan) else plan[0][:1]
-            to_come = count - number - 1 + count * turn.to_come
-            is_last = finishing and number == count - 1
-            with ExitStack() as switches:
-                if not is_last:
-                    self._replicas.hold_back(window.options.sync_every_batch, switches)
-                self._add_chunk(rows, number >= len(plan), is_last and turn.closing, to_come)
+    plan: list[Rows] = field(default_factory=list)
+    has_added: bool = False
+    _rows_running: int = 0  # of the chunk that is being worked on
+    _has_weight: bool = False
+    _has_graph: bool = False
+    _probe: Probe | None = None
+    _norms: NormWatch | None = None
 
-    def _add_chunk(self, rows: Rows, is_repeat: bool, closing: bool, to_come: int) -> None:
-        """A function of its own, so that nothing of one chunk is alive during the next."""
-        model, self._rows_running = self._window.model, len(rows)
-        statistics = SavedValues(model.statistics()) if model.norms else None
-        torch.clear_autocast_cache()  # a cached cast belongs to the last chunk's graph
-        loss, given, metrics = as_chunk_result(self._loss_fn(self._cutter.take(rows)), model)
-        weight = float(len(rows)) if given is None else given
-        if is_repeat or self._turn.filler:
-            weight, metrics = 0.0, weighed(metrics, 0.0)
-        term = Term(loss, weight, self._reduction, given is not None, closing, to_come)
-        term.metrics, term.is_padding, term.samples = metrics, is_repeat, len(rows)
-        self._add(term)
-        self.has_added = True
-        if statistics is not None and not isinstance(term.weight, Tensor) and not term.weight:
-            statistics.restore()
-
-    # chunk_size="auto"
-
-    def with_largest_that_fits(self, switches: ExitStack) -> None:
-        """The ranks may run out of memory at different points, so they meet only at the end."""
-        window, turn, replicas = self._window, self._turn, self._replicas
-        replicas.defer_reduction(switches)
+    def run(self, chunk_size: int | None, *, is_auto: bool) -> None:
+        window, turn, replicas = self.window, self.turn, self.window.model.replicas
+        # Under "auto" the ranks may fail at different points, so they meet only at the end.
+        has_epilogue = bool(self.trunk.leaves) or (is_auto and replicas.ranks is not None)
         try:
-            self._halve_until_it_fits(finishing=replicas.ranks is None)
+            if is_auto:
+                self._halve_until_it_fits(finishing=not has_epilogue)
+            else:
+                self._add_chunks(chunk_size, self.trunk.batch, finishing=not has_epilogue)
         except BaseException as error:
-            if replicas.ranks is not None:
+            if is_auto and replicas.ranks is not None:
                 window.lose()
                 window.closed_on = turn
                 if isinstance(error, Exception):
                     window.model.peers.give_up(turn.steps, turn.place, window.model.serial)
             raise
-        if replicas.ranks is not None:
-            nothing = torch.zeros_like(window.loss(), requires_grad=True)
-            self._add(Term(nothing, 0.0, self._reduction, True, True, 0, is_padding=True))
+        else:
+            if has_epilogue:
+                self._finish_batch()
+        finally:
+            window.waiting_leaves = ()
+
+    def _finish_batch(self) -> None:
+        """One backward through the trunk, if there is one. The window closes just before it."""
+        term, loss = replace(self.template, is_padding=True), self.trunk.as_loss()
+        term.loss = (
+            torch.zeros_like(self.window.loss(), requires_grad=True) if loss is None else loss
+        )
+        term.hands_on, term.backward = self._has_weight, self.window.model.replicas.last_backward
+        self.add(term)
+
+    def _add_chunks(self, chunk_size: int | None, batch: Any, *, finishing: bool) -> None:
+        """`finishing`: the last chunk ends the batch, and may close the window and reduce."""
+        window, turn, model = self.window, self.turn, self.window.model
+        window.waiting_leaves, window.has_chunks = [*self.trunk.leaves.values()], True
+        plan = self.plan = self.cutter.plan(chunk_size)
+        count = model.chunks_of_all_ranks(len(plan))
+        padded = plan + plan[-1:] * (count - len(plan))
+        with ExitStack() as hooks:
+            self._norms = self._probe = None
+            if self.exact and count > 1:
+                self._norms = NormWatch(window, hooks)
+                if identity_of(self.loss_fn) not in model.history.probed:
+                    union = plan[0] + plan[1] if len(plan) > 1 else plan[0]
+                    batches = [self.cutter.take(batch, rows) for rows in (*padded[:2], union)]
+                    self._probe = Probe(self.loss_fn, batches, model)
+            for number, rows in enumerate(padded):
+                term = replace(self.template, inputs=self.trunk.with_leaves(self.template.inputs))
+                term.to_come = count - number - 1 + count * turn.to_come
+                term.is_padding, term.samples = number >= len(plan), len(rows)
+                with ExitStack() as switches:
+                    if finishing and number == count - 1:
+                        term.backward = model.replicas.last_backward
+                    else:
+                        term.closing = False
+                        model.replicas.hold_back(window.options.sync_every_batch, switches)
+                    self._rows_running = len(rows)
+                    chunk = batch if count == 1 else self.cutter.take(batch, rows)
+                    self._add_chunk(term, chunk, number, is_last=number == count - 1)
+
+    def _add_chunk(self, term: Term, chunk: Any, number: int, *, is_last: bool) -> None:
+        """A function of its own, so that nothing of one chunk is alive during the next."""
+        window, model = self.window, self.window.model
+        statistics = SavedValues(model.statistics()) if model.norms else None
+        torch.clear_autocast_cache()  # a cached cast belongs to the last chunk's graph
+        loss, given, metrics = as_chunk_result(self.loss_fn(chunk))
+        self._has_graph |= loss.requires_grad
+        # A chunk may rightly have nothing to score, but not a whole batch that weighs something.
+        if is_last and not self._has_graph and (self._has_weight or given != 0):
+            raise ValueError(DETACHED.format(loss=loss))
+        term.loss, term.metrics = loss.requires_grad_() if loss.grad_fn is None else loss, metrics
+        term.weight = float(term.samples) if given is None else given
+        term.weight_is_given = given is not None
+        if term.is_padding or self.turn.filler:
+            term.weight, term.metrics, self._probe = 0.0, weighed(metrics, 0.0), None
+        elif given is None and term.weight:
+            weigh(term, self.turn, window, self.advice)
+        elif not given and self.turn.counts is not None:  # it leaves out nothing if its sum is 0
+            term.is_padding = bool(loss == 0)
+
+        if not number and self.trunk.leaves:
+            model.replicas.check_trunk(loss, self.trunk.leaves)
+        if self._norms is not None:
+            self._norms.check()
+        if self._probe is not None and number < 2 and self._probe.finds_fault(term):
+            window.refuse(Refusal.CHUNKS_DO_NOT_ADD_UP)
+        if number == 1 and self.exact:
+            model.history.probed.add(identity_of(self.loss_fn))
+
+        self.add(term)
+        self.has_added = True
+        if isinstance(term.weight, Tensor) or term.weight:
+            self._has_weight = True
+        elif statistics is not None:
+            statistics.restore()
 
     def _halve_until_it_fits(self, *, finishing: bool) -> None:
-        window, history = self._window, self._window.model.history
-        effects = SideEffects(window.model)
-        snapshot, generators = Snapshot(effects), _randomness.get_state(beyond_torch=True)
+        window, history, cutter = self.window, self.window.model.history, self.cutter
+        size = known = history.chunk_size_that_fits
+        history.batches_since_failure += 1
+        if size and size < cutter.rows and history.batches_since_failure > history.wait_to_grow:
+            size *= 2
+        snapshot = Snapshot(window.model)
+        tensors = [each for each in arrays_in(self.trunk.batch) if isinstance(each, Tensor)]
+        versions = [*map(version, tensors)]
         while True:
             try:
-                self.add_chunks(history.chunk_size_that_fits, finishing=finishing)
-                return
+                batch = cutter.take(self.trunk.batch, [*range(cutter.rows)])
+                self._add_chunks(size, batch, finishing=finishing)
+                break
             except Exception as error:
-                if self._rows_running <= 1 or not _is_out_of_memory(error):
+                if self._rows_running <= 1 or not _is_too_large(error):
                     raise
             # Outside the handler, whose traceback holds the failed chunk's tensors.
-            history.chunk_size_that_fits = (self._rows_running + 1) // 2
+            if versions != [*map(version, tensors)]:
+                raise AccumulationError(
+                    'loss_fn changed its chunk in place, so "auto" cannot start again with smaller '
+                    "ones. Write x = x / 255 rather than x /= 255, or edit the batch beforehand."
+                )
+            size = (self._rows_running + 1) // 2
+            history.batches_since_failure = 0
+            if known is not None and known < self._rows_running:  # it has tried to grow, in vain
+                size, history.wait_to_grow = known, 2 * history.wait_to_grow
+            else:  # this batch may be an outlier, which must not slow the rest of the run
+                history.wait_to_grow = _FIRST_WAIT
+            history.chunk_size_that_fits = size
             window.rewind()
-            self.has_added = False
-            _free_failed_graph(effects.devices)
+            self.trunk.drop_grads()
+            self.has_added = self._has_weight = False
+            _free_failed_attempt(window.model.devices())
             snapshot.restore()
-            _randomness.set_state(generators)
+        snapshot.note_writes()
+        history.chunk_size_that_fits = size
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def _is_too_large(error: Exception) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
-    return isinstance(error, RuntimeError) and any(w in str(error).lower() for w in _OUT_OF_MEMORY)
+    return isinstance(error, RuntimeError) and any(w in str(error).lower() for w in _TOO_LARGE)
 
 
-def _free_failed_graph(devices: set[torch.device]) -> None:
-    """The engine keeps what a dead backward had yet to do, until it runs another."""
-    for device in devices:
+def _free_failed_attempt(devices: set[torch.device]) -> None:
+    for device in devices:  # the engine keeps what a dead backward had yet to do, until another
         (torch.ones((), device=device, requires_grad=True) * 1).backward()  # type: ignore[no-untyped-call]
     gc.collect()
+    for device in devices:  # cuDNN and cuBLAS cannot use what torch's allocator has cached
+        if device.type != "meta":
+            getattr(torch.get_device_module(device), "empty_cache", lambda: None)()

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._batches import fields_of, rebuilt
-from .._batches.rows import Layout, find_rows
+from .._batches import arrays_in, fields_of, rebuilt
+from .._batches.rows import WAY_OUT, Layout, find_rows
 from .._errors import integer
+from .._feed import Feed
 from .._sampler import packing
-from .._sampler.packing import as_lengths
 
 Rows = list[int]
 
@@ -25,50 +27,81 @@ class Caps(NamedTuple):
 
 
 class Cutter:
-    """One batch, and the caps within which it is to be cut."""
+    """Where one batch has its rows, and the caps within which it is to be cut."""
 
-    def __init__(self, batch: Any, caps: Caps, *, samples: object, lists_are_fields: bool) -> None:
-        self.batch, (chunk_size, lengths, max_tokens) = batch, caps
+    def __init__(self, batch: Any, caps: Caps, feed: Feed, samples: object) -> None:
+        chunk_size, lengths, max_tokens = caps
         if chunk_size is None and max_tokens is None:
             raise ValueError("Chunks need a cap: pass chunk_size=, or lengths= and max_tokens=.")
         self._max_tokens = None if max_tokens is None else integer("max_tokens", max_tokens)
         if lengths is None and max_tokens is not None:
             raise ValueError(f"max_tokens={max_tokens} needs each row's length: pass lengths=.")
+
+        # The loop may have unpacked the loader's batch, or moved it to a device.
+        is_loaders = batch is feed.batch or _first_shape(batch) == _first_shape(feed.batch) != []
+        self._fetched = feed.samples_fetched() if is_loaders else None
         hints = [len(lengths)] if hasattr(lengths, "__len__") else []
-        hints += [samples] if type(samples) is int else []  # the loader's count of its own batch
-        self.rows, self._layout = find_rows(batch, hints, lists_are_fields)
-        if isinstance(lengths, Tensor):
-            lengths = lengths.cpu()
-        self._lengths = (
-            None if lengths is None else as_lengths(lengths, self.rows, self._max_tokens)
-        )
-        self._contents: Any = None
+        hints += [n for n in (self._fetched, samples) if type(n) is int and batch is feed.batch]
+        self._layout: Layout | str  # or why it cannot be cut, which matters only if it has to be
+        try:
+            self.rows, self._layout = find_rows(batch, hints, feed.stacks_samples())
+        except ValueError as error:
+            if not hints:
+                raise
+            self.rows, self._layout = hints[0], str(error)
+        if (n := self._fetched) and self.rows % n:
+            if {array.shape[1] for array in arrays_in(batch) if len(array.shape) > 1} == {n}:
+                self._layout = (
+                    f"The batch's {n} samples are in its second dimension, and the first may be "
+                    f"time, so it cannot be cut. Use batch_first=True. {WAY_OUT}"
+                )
+        if lengths is not None:
+            lengths = lengths.cpu() if isinstance(lengths, Tensor) else lengths
+            lengths = packing.as_lengths(lengths, self.rows, self._max_tokens)
+        self._lengths = lengths
 
     def plan(self, chunk_size: int | None) -> list[Rows]:
         """Each chunk's rows. With lengths, the costliest chunk comes first."""
         everything = list(range(self.rows))
         if self.rows <= 1:
             return [everything]
-        (chunks,) = packing.deal(everything, 1, chunk_size, self._lengths, self._max_tokens)
+        if self._lengths is not None or chunk_size is None:
+            (chunks,) = packing.deal(everything, 1, chunk_size, self._lengths, self._max_tokens)
+        else:
+            group = self._rows_kept_together(chunk_size)
+            (runs,) = packing.deal(everything[::group], 1, chunk_size // group, None, None)
+            chunks = [everything[starts[0] : starts[-1] + group] for starts in runs]
+        if len(chunks) > 1 and isinstance(self._layout, str):
+            raise ValueError(self._layout)
         return chunks if len(chunks) > 1 else [everything]
 
-    def take(self, rows: Rows) -> Any:
-        """A batch of the same structure and types, with these rows."""
-        if len(rows) == self.rows:
-            return self.batch
-        if self._contents is None:
-            # The loop may pop or replace a field before a chunk is taken again, in the backward.
-            self._contents = _with_own_containers(self.batch, self._layout)
+    def _rows_kept_together(self, chunk_size: int) -> int:
+        """Rows may come in pairs or groups, which evening out the chunks must not part."""
+        group, samples = math.gcd(self.rows, chunk_size), self._fetched
+        if not samples or self.rows % samples:
+            return group
+        per_sample = self.rows // samples
+        return next(n for n in (math.lcm(group, per_sample), per_sample, group) if n <= chunk_size)
+
+    def take(self, batch: Any, rows: Rows) -> Any:
+        """These rows of the batch, in new containers of the same types."""
+        if len(rows) == self.rows or isinstance(self._layout, str):
+            return with_own_containers(batch)
         is_run = rows == list(range(rows[0], rows[0] + len(rows)))
-        return _take(self._contents, self._layout, slice(rows[0], rows[-1] + 1) if is_run else rows)
+        return _take(batch, self._layout, slice(rows[0], rows[-1] + 1) if is_run else rows)
 
 
-def _with_own_containers(node: Any, layout: Layout) -> Any:
-    if layout.fields is None:
-        return list(node) if isinstance(node, list) else node
-    fields = fields_of(node) or {}
-    copies = {key: _with_own_containers(fields[key], part) for key, part in layout.fields.items()}
-    return rebuilt(node, fields | copies)
+def _first_shape(batch: Any) -> list[Any]:
+    return [tuple(array.shape) for array in arrays_in(batch)[:1]]
+
+
+def with_own_containers(node: Any, replace: Callable[[Tensor], Tensor] = lambda t: t) -> Any:
+    """The batch, safe from one who pops or replaces its fields. Its tensors may be replaced."""
+    if isinstance(node, Tensor):
+        return replace(node)
+    if not (fields := fields_of(node)):
+        return node
+    return rebuilt(node, {key: with_own_containers(part, replace) for key, part in fields.items()})
 
 
 def _take(node: Any, layout: Layout, rows: Rows | slice) -> Any:
@@ -80,11 +113,12 @@ def _take(node: Any, layout: Layout, rows: Rows | slice) -> Any:
         return select(node, rows if isinstance(rows, list) else [*range(rows.start, rows.stop)])
     if isinstance(rows, list) and isinstance(node, (list, tuple, range)):
         items = [node[row] for row in rows]
-        return tuple(items) if isinstance(node, tuple) else items
-    return node[rows]
+        return with_own_containers(tuple(items) if isinstance(node, tuple) else items)
+    return with_own_containers(node[rows])
 
 
 def select(tensor: Tensor, rows: Rows) -> Tensor:
     """`tensor[rows]`, which would wait for a device as it copied the indices there."""
     indices = torch.tensor(rows, dtype=torch.int64, device="cpu")
-    return tensor.index_select(0, indices.to(tensor.device, non_blocking=True))
+    # Before torch 2.13, MPS reads the source of such a copy after it has been freed.
+    return tensor.index_select(0, indices.to(tensor.device, non_blocking=not tensor.is_mps))

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._denominators import Over
 from .._distributed.ranks import Occasion, Ranks, device_types
 from .._errors import AccumulationError
-from .outputs import tensors_in, with_tensors
+from .._metrics import weighed
+from .._tally import Refusal
+from .._window import Term, Window
+from .outputs import not_rows, tensors_in, with_tensors
 
+_MOST_TERMS = 16  # of a loss, whose denominators the ranks compare
 _IN_FIRST_ROUND = 10  # counts of rows that fit into one of the ranks' small collectives
 
 
@@ -23,15 +29,76 @@ class _Share(NamedTuple):
     total: int
 
 
-def all_gather(outputs: Any, ranks: Ranks, *, is_filler: bool) -> Any:
-    named = tensors_in(outputs, "outputs")
-    seat = ranks.members.index(torch.distributed.get_rank())
-    shares = [
-        _Share(int(sum(rows[:seat])), int(rows[seat]), int(sum(rows)))
-        for rows in _count_rows(named, ranks, is_filler=is_filler)
-    ]
-    gathered = _Gather.apply(ranks, shares, *named.values())  # type: ignore[no-untyped-call]
-    return with_tensors(outputs, iter(gathered))
+class Gathers:
+    """What one block has gathered. A gather moves rows, and each rank's loss keeps its weight."""
+
+    def __init__(self, window: Window, *, is_filler: bool) -> None:
+        self._window, self._ranks, self._is_filler = window, window.model.replicas.ranks, is_filler
+        self.rows: int | None = None  # this rank's, in the first gather with a graph that had any
+        self.total_rows = 0  # and all ranks'
+        self.adds_nothing = [is_filler]  # this rank's loss; a list, which the graph shares
+        self._copies = 1  # how many ranks have counted the block's one weight
+
+    def gather(self, outputs: Any, *, has_graph: bool) -> Any:
+        named, ranks = tensors_in(outputs, "outputs"), self._ranks
+        for name, tensor in named.items():
+            if not tensor.dim():
+                raise not_rows(name)
+        if ranks is None or not named:
+            shares = [_Share(0, len(tensor), len(tensor)) for tensor in named.values()]
+        else:
+            seat = ranks.members.index(torch.distributed.get_rank())
+            shares = [
+                _Share(int(sum(rows[:seat])), int(rows[seat]), int(sum(rows)))
+                for rows in _count_rows(named, ranks, is_filler=self._is_filler)
+            ]
+            gathered = _Gather.apply(ranks, shares, self.adds_nothing, *named.values())  # type: ignore[no-untyped-call]
+            outputs = with_tensors(outputs, iter(gathered))
+        if has_graph and not self.rows:
+            _, self.rows, self.total_rows = next((s for s in shares if s.rows), shares[0])
+        return outputs
+
+    def share(self, term: Term) -> None:
+        """Count a loss once if every rank has computed it on all the rows."""
+        ranks, reading = self._ranks, term.reading
+        if ranks is None or self.rows is None:
+            return
+        counts = [*map(float, [term.weight] if reading is None else reading.counts)]
+        padded = (counts + [0] * _MOST_TERMS)[:_MOST_TERMS]
+        own = [bool(term.weight), *padded, term.loss.detach()]
+        real = [
+            row[1:] for row in ranks.gather_numbers(Occasion.WEIGHING_GATHERED_ROWS, own) if row[0]
+        ]
+        *all_counts, losses = [*zip(*real, strict=True)] or [()]
+        self.adds_nothing[0] = not own[0]
+
+        if term.reduction == "sum":
+            if losses and max(losses) - min(losses) > 1e-4 * abs(losses[0]):
+                raise AccumulationError(
+                    'After all_gather(), reduction="sum" is for a loss that every rank computes on '
+                    f"all the rows, but the ranks' losses differ ({ranks.describe(losses)}). A "
+                    "local loss, of a rank's own rows, must be a mean."
+                )
+            term.loss = term.loss / (len(real) or 1)
+        elif len({each for each in losses if not math.isnan(each)}) > 1:
+            if reading is not None and term.is_first and own[0]:
+                # A term of all the rows is right at any weight, so the rank's own terms decide.
+                pairs = zip(counts, all_counts, strict=False)
+                local = [n for n, column in pairs if n == term.samples or len(set(column)) > 1]
+                reading.counts = [*(local or counts)]
+                term.weight = reading.counts[0]
+            return
+
+        if not own[0]:
+            return
+        is_counted = term.weight_is_given or (reading is not None and reading.over is Over.COUNT)
+        if term.is_first:
+            self._copies = len(real) if is_counted and len(set(all_counts[0])) == 1 else 1
+        if term.is_first or term.weight_is_given:
+            term.weight = (counts[0] if is_counted else self.rows) / self._copies
+        term.metrics, term.reading = weighed(term.metrics or {}, 1 / len(real)), None
+        if reading is not None and reading.refusal == Refusal.NO_MEAN:
+            self._window.refuse(Refusal.NO_MEAN)
 
 
 def _count_rows(
@@ -69,7 +136,10 @@ class _Gather(torch.autograd.Function):
     """One node for all the tensors, so that every rank's backward has the same collectives."""
 
     @staticmethod
-    def forward(ctx: Any, ranks: Ranks, shares: list[_Share], *tensors: Tensor) -> Any:
+    def forward(
+        ctx: Any, ranks: Ranks, shares: list[_Share], adds_nothing: list[bool], *tensors: Tensor
+    ) -> Any:
+        ctx.adds_nothing = adds_nothing
         ctx.among, ctx.shares, ctx.shapes = ranks, shares, [tensor.shape for tensor in tensors]
         gathered = []
         for tensor, share in zip(tensors, shares, strict=True):
@@ -86,13 +156,14 @@ class _Gather(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         own: list[Tensor | None] = []
         for grad, share, shape, needed in zip(
-            grads, ctx.shares, ctx.shapes, ctx.needs_input_grad[2:], strict=True
+            grads, ctx.shares, ctx.shapes, ctx.needs_input_grad[3:], strict=True
         ):
             if not needed:
                 own.append(None)
                 continue
-            # Every rank's loss depends on these rows.
-            total = _add_up(grad.clone(memory_format=torch.contiguous_format), ctx.among)
+            # Every rank's loss may depend on these rows. One that weighs 0 may be NaN.
+            total = grad.clone(memory_format=torch.contiguous_format)
+            total = _add_up(total.zero_() if ctx.adds_nothing[0] else total, ctx.among)
             rows = total[share.start : share.start + share.rows]
             own.append(rows if share.rows else grad.new_zeros(shape))
-        return None, None, *own
+        return None, None, None, *own

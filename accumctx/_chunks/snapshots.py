@@ -1,72 +1,91 @@
-"""What a forward changes besides its outputs, saved so that it can be run again."""
+"""What a forward reads and changes besides its batch, saved so that it can be run again."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from .._buffers import SavedValues
+from .._buffers import SavedValues, writable
 from .._model import Model
 from .._randomness import SavedGenerators
-from .._torch import version
+from .._torch import local, version
 
-_SMALL = 1 << 16  # values in a buffer; statistics and counters have fewer
-
-
-class SideEffects:
-    """Knows where a model's forward may leave a trace: its devices' generators, and its buffers."""
-
-    def __init__(self, model: Model) -> None:
-        self.devices = {param.device for param in model.params}
-        # Private, as the public walk gives no place to put a replaced buffer back.
-        self.tables: list[dict[str, Any]] = [m._buffers for m in model.modules if m._buffers]
-        self._generators = SavedGenerators(self.devices)
-
-    def save_generators(self) -> SavedGenerators:
-        """Chunks that draw nothing share one copy of the states."""
-        if (now := SavedGenerators(self.devices)) != self._generators:
-            self._generators = now
-        return self._generators
+_SMALL = 1 << 14  # values in a buffer; statistics and counters have fewer
+_KERNELS = ("flash", "mem_efficient", "math", "cudnn")  # of attention, on the CPU too
 
 
 class Snapshot:
-    """torch's generators and a model's buffers, at one moment."""
+    """The random generators, the attention switches and a model's buffers, at one moment.
 
-    def __init__(self, effects: SideEffects) -> None:
-        self._generators = effects.save_generators()
-        self._tables = [(table, dict(table)) for table in effects.tables]
-        buffers = [b for table in effects.tables for b in table.values() if _has_plain_values(b)]
-        large = [buffer for buffer in buffers if buffer.numel() > _SMALL]
+    A module's plain attributes go with its buffers, as one may hold the length of a cached table.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._history = history = model.history
+        self.generators = SavedGenerators(model.devices())
+        self._switches = [getattr(torch.backends.cuda, f"{k}_sdp_enabled")() for k in _KERNELS]
+        # `_buffers` is private, but the public walk gives no place to put a replaced one back.
+        self._modules: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = [
+            (m, dict(vars(m)), dict(m._buffers)) for m in model.modules if m._buffers
+        ]
+        buffers = [b for *_, table in self._modules for b in table.values() if _is_plain(b)]
         self._small = SavedValues(buffer for buffer in buffers if buffer.numel() <= _SMALL)
-        self._large = SavedValues(large)
-        self._versions = {buffer: version(buffer) for buffer in buffers}
-        self._written: set[Tensor] = set()
 
-    def note_forward_done(self) -> None:
-        self._written = {b for b, count in self._versions.items() if version(b) != count}
-        # A copy for each chunk of a large table would outgrow the chunks.
-        if all(buffer.numel() <= _SMALL for buffer in self._written):
-            self._large = SavedValues([])
+        # Large ones are mostly constant, and may fill their device, as quantised weights do. So
+        # their copies are on the host, and after one window only of those that were written.
+        if history.first_snapshot is None:
+            history.first_snapshot = history.global_step
+        copies_all = history.first_snapshot == history.global_step
+        self._versions = {buffer: version(buffer) for buffer in buffers if buffer.numel() > _SMALL}
+        self._large = {
+            buffer: _values(buffer).to("cpu", copy=True)
+            for buffer in self._versions
+            if copies_all or id(buffer) in history.written_buffers
+        }
+
+    def note_writes(self) -> None:
+        """After a forward."""
+        counted = [buffer for buffer, count in self._versions.items() if version(buffer) != count]
+        self._history.written_buffers.update(map(id, counted + self._changed()))
+        self._large = {
+            b: v for b, v in self._large.items() if id(b) in self._history.written_buffers
+        }
+
+    def _changed(self) -> list[Tensor]:
+        return [b for b, values in self._large.items() if not torch.equal(_values(b).cpu(), values)]
 
     def restore(self) -> None:
-        self._generators.restore()
-        self._fill_tables({})  # a forward may assign a new tensor to a buffer
+        self.generators.restore()
+        for kernel, is_on in zip(_KERNELS, self._switches, strict=True):
+            getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(is_on)
+        for module, attributes, buffers in self._modules:
+            vars(module).clear()
+            vars(module).update(attributes)
+            for name, buffer in buffers.items():  # a scripted module's table has no update()
+                module._buffers[name] = buffer
         self._small.restore()
-        self._large.restore()
-
-    def lend_copies(self) -> None:
-        """Give the model copies of the buffers that its forward writes, until the next `restore`.
-
-        The graph of `y * self.gain.mul_(0.9)` keeps that tensor, so it must keep its value too.
-        """
-        self._fill_tables({buffer: buffer.detach().clone() for buffer in self._written})
-
-    def _fill_tables(self, copies: dict[Tensor, Tensor]) -> None:
-        for table, entries in self._tables:
-            for name, buffer in entries.items():  # a scripted module's table has no update()
-                table[name] = copies.get(buffer, buffer)
+        for buffer in self._changed():
+            _values(buffer).copy_(self._large[buffer])
 
 
-def _has_plain_values(buffer: Tensor | None) -> bool:
-    return buffer is not None and not (buffer.is_sparse or nn.parameter.is_lazy(buffer))
+@contextmanager
+def leaving_no_trace(model: Model) -> Iterator[Snapshot]:
+    now = Snapshot(model)
+    try:
+        yield now
+    finally:
+        now.restore()
+
+
+def _is_plain(buffer: Tensor | None) -> bool:
+    if buffer is None or nn.parameter.is_lazy(buffer):
+        return False
+    return not (buffer.is_sparse or buffer.is_meta)
+
+
+def _values(buffer: Tensor) -> Tensor:
+    return writable(local(buffer.data))

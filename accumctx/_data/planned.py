@@ -145,7 +145,7 @@ class PlannedSource(Source):
         return reader
 
     @override
-    def _samples_fetched(self, reader: Reader) -> int:
+    def _samples_asked_for(self, reader: Reader) -> int:
         return len(reader.note.indices)
 
 

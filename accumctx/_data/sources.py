@@ -189,11 +189,13 @@ class Source:
         """The samples in the batch that `reader` took last, or why they cannot be counted."""
         if self.stacks_samples:
             return count_stacked(batch)
-        fetched = reader.real_samples.get(reader.taken) or self._samples_fetched(reader)
-        return count_samples(batch, fetched)
+        return count_samples(batch, self.samples_fetched(reader))
 
-    def _samples_fetched(self, reader: Reader) -> int | None:
+    def samples_fetched(self, reader: Reader) -> int | None:
         """How many samples went into the batch last taken, if that is known."""
+        return reader.real_samples.get(reader.taken) or self._samples_asked_for(reader)
+
+    def _samples_asked_for(self, reader: Reader) -> int | None:
         if not self._fetches_in_order:
             return None
         batch_sampler = self.loader.batch_sampler

@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -63,6 +63,12 @@ class Adapter:
 
     def defer_reduction(self, undo: ExitStack) -> None:
         """Let this block have any number of forwards, and reduce only after its backward."""
+
+    def reduce_during(self, loss: Tensor) -> None:
+        """Have the backward of `loss` make the deferred reduction, if it reaches all parameters."""
+
+    def check_trunk(self, loss: Tensor, trunk: Iterable[Tensor]) -> None:
+        """Raise if the backward of a chunk's `loss` would spoil the later one through `trunk`."""
 
     def deferred_reduction(self, undo: ExitStack) -> Tensor | None:
         """If one is due, a loss whose backward, adding nothing, makes the wrapper reduce."""

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from .._errors import AccumulationError
+from .._torch import has_values, leaves_of
 from .._watches import Stamps, changes, stamp
 from . import Adapter, Reduced
 from .ranks import Ranks
@@ -47,6 +48,7 @@ class DDPAdapter(Adapter):
     @override
     def share_buffers(self, *, is_retry: bool) -> None:
         # DDP does this in a window's first forward, and again if one rank retries that forward.
+        self._deferral.was_armed = self.ddp.require_forward_param_sync is True
         if self.ddp._check_sync_bufs_pre_fwd():
             if not is_retry:
                 self.ddp._sync_buffers()
@@ -64,6 +66,10 @@ class DDPAdapter(Adapter):
     def defer_reduction(self, undo: ExitStack) -> None:
         self._deferral.defer(undo, must_trace=self.must_sync)
         self.must_sync = False
+
+    @override
+    def reduce_during(self, loss: Tensor) -> None:
+        self._deferral.reduce_during(loss)
 
     @override
     def deferred_reduction(self, undo: ExitStack) -> Tensor | None:
@@ -87,6 +93,7 @@ class DDPAdapter(Adapter):
         # now, while one of them may skip that forward with `continue`.
         if closing and self.reduced is Reduced.ALL and self.ddp.reducer._rebuild_buckets():
             self.ddp._has_rebuilt_buckets = True
+        _watch_for_a_forward(self.ddp)
 
     def _has_reduced(self, timings: Sequence[int], grads: Stamps) -> bool:
         """DDP reduces if a forward has armed it, and the backward reaches its parameters."""
@@ -128,6 +135,7 @@ class _Deferral:
 
     def __init__(self, ddp: Any, params: list[Tensor]) -> None:
         self.missed_some = False  # the latest late reduction found parameters with no gradient
+        self.was_armed = False  # by a forward before the block
         self._ddp = ddp
         self._params = params or list(ddp._module_parameters)
         self._is_due = False  # this block's backward is to be reduced
@@ -140,8 +148,7 @@ class _Deferral:
         self._is_due, self.missed_some = sync, False
         if not sync or self._defers:
             undo.enter_context(self._ddp.no_sync())
-        else:
-            self._watch_for_a_forward()
+        _watch_for_a_forward(self._ddp)
 
     def hold_back(self, undo: ExitStack) -> None:
         undo.callback(setattr, self, "_is_due", self._is_due)
@@ -160,8 +167,16 @@ class _Deferral:
         if not self._defers:
             self._defers = True
             undo.enter_context(self._ddp.no_sync())
-        # The first forward of a window broadcasts buffers, and must not be one that is tried again.
-        self._forward(lambda: None)
+        # After a forward in this block, the next would broadcast buffers that a graph has saved.
+        self._ddp.require_forward_param_sync = False
+
+    def reduce_during(self, loss: Tensor) -> None:
+        ddp = self._ddp
+        if self._is_due and not ddp.find_unused_parameters:
+            if {param for param in self._params if param.requires_grad} <= set(leaves_of(loss)):
+                self._is_due, ddp.require_backward_grad_sync = False, True
+                self._forward(lambda: loss)
+                ddp.require_backward_grad_sync = False
 
     def reduction(self, undo: ExitStack) -> Tensor | None:
         """If one is due, the loss whose backward reduces. Close `undo` after that backward."""
@@ -174,11 +189,8 @@ class _Deferral:
             undo.callback(_drop_grads, unused)
             if not self._has_traced:
                 params = [param for param in params if param.grad is not None]
-        elif not ddp.find_unused_parameters:
-            if len(unused) == len(params):  # a module that took no part, such as a teacher
-                return None
-            # They are about to get zeros, which weight decay would take for a gradient.
-            self.missed_some = bool(unused)
+        elif unused and not ddp.find_unused_parameters:
+            undo.callback(self._judge_unused, unused, params)
         if not params:
             return None
         undo.callback(setattr, ddp, "require_backward_grad_sync", False)
@@ -186,10 +198,12 @@ class _Deferral:
         loss: Tensor = self._forward(lambda: self._zero_from(params))
         return loss
 
-    def _watch_for_a_forward(self) -> None:
-        # DDP does not say whether it is armed, and a hook would make a compiled model recompile.
-        # But every forward writes a bool to this flag, and an int means the same to DDP.
-        self._ddp.require_forward_param_sync = int(self._ddp.require_forward_param_sync)
+    def _judge_unused(self, unused: list[Any], params: list[Any]) -> None:
+        """If no other rank used them either, weight decay would take their zeros for a gradient."""
+        if any(has_values(param.grad) for param in params):
+            self.missed_some = not all(has_values(param.grad) for param in unused)
+        else:  # a module that took no part, such as a teacher
+            _drop_grads(params)
 
     def _may_be_armed(self) -> bool:
         """Whether a forward earlier in this block has told DDP to reduce in the next backward.
@@ -198,7 +212,7 @@ class _Deferral:
         and a rank that skipped the last batch at weight 0 would wait there alone.
         """
         has_had_a_forward = isinstance(self._ddp.require_forward_param_sync, bool)
-        return self._is_due and not self._defers and has_had_a_forward
+        return self.was_armed or (self._is_due and not self._defers and has_had_a_forward)
 
     def _trace(self) -> None:
         params = [param for param in self._params if param.requires_grad]
@@ -224,6 +238,12 @@ class _Deferral:
                 param = nn.functional.embedding(first_row, param, sparse=True)
             sums.append(param.sum().real.float().to(self._ddp.device))
         return torch.stack(sums).sum() * 0
+
+
+def _watch_for_a_forward(ddp: Any) -> None:
+    # DDP does not say whether it is armed, and a hook would make a compiled model recompile.
+    # But every forward writes a bool to this flag, and an int means the same to DDP.
+    ddp.require_forward_param_sync = int(ddp.require_forward_param_sync)
 
 
 def _drop_grads(params: list[Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from .._errors import AccumulationError
+from .._torch import leaves_of
 from . import Adapter, Reduced
 from .ranks import Ranks
 
@@ -70,6 +72,20 @@ class FSDPAdapter(Adapter):
             _set_switches(unit, sync, sync)
 
     @override
+    def check_trunk(self, loss: Tensor, trunk: Iterable[Tensor]) -> None:
+        if groups := [unit for unit in self._units if len(unit.modules) > 1]:
+            of_head, of_trunk = set(leaves_of(loss)), {p for t in trunk for p in leaves_of(t)}
+            for unit in groups:
+                leaves = {getattr(each, "_unsharded_param", None) for each in unit.fsdp_params}
+                if leaves & of_head and leaves & of_trunk:
+                    names = ", ".join(type(module).__name__ for module in unit.modules)
+                    raise AccumulationError(
+                        f"fully_shard([{names}]) has grouped the head with a module of the trunk, "
+                        "whose weights each chunk's backward would free too early. Leave both to "
+                        "the root's fully_shard, or shard the head by itself."
+                    )
+
+    @override
     def after_backward(self, closing: bool) -> None:
         self.reduced = Reduced.SOME if closing and self._holds_unreduced() else Reduced.UNKNOWN
 
@@ -87,7 +103,7 @@ class FSDPAdapter(Adapter):
 
     @override
     def hidden_sums(self) -> list[Tensor]:
-        sums = [record.unsharded_accumulated_grad for record in self._records]
+        sums = [getattr(record, "unsharded_accumulated_grad", None) for record in self._records]
         sums += [unit._partial_reduce_output for unit in self._units]  # HSDP's, between its steps
         return [total for total in sums if total is not None]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -59,6 +59,7 @@ class Replicas:
 
     def backward(
         self,
+        backward: _torch.Backward,
         loss: Tensor,
         seed: Tensor | None,
         retain_graph: bool,
@@ -73,17 +74,29 @@ class Replicas:
             stand_ins = self.stand_ins()
             inputs = tuple(stand_ins.get(id(param), param) for param in inputs)
         if seed is not None:
-            _torch.backward(loss, seed, retain_graph, inputs)
+            backward(loss, seed, retain_graph, inputs)
         else:
             # The other ranks wait for this backward's collectives, and their losses may reach
             # this rank's parameters through one in the forward, such as SyncBatchNorm's.
             with self._filtered(params, _without_nans, _without_zeros):
-                _torch.backward(loss, torch.zeros_like(loss), retain_graph, inputs)
+                backward(loss, torch.zeros_like(loss), retain_graph, inputs)
         for adapter in self.adapters:
             with ExitStack() as undo:
                 if (stand_in := adapter.deferred_reduction(undo)) is not None:
                     undo.enter_context(self._filtered(params, torch.zeros_like, _nothing))
                     _torch.backward(stand_in, torch.ones_like(stand_in), False, ())
+
+    def last_backward(
+        self, loss: Tensor, seed: Tensor, retain_graph: bool, inputs: tuple[Tensor, ...]
+    ) -> None:
+        """That of a batch's last chunk. Where it can, a deferred reduction overlaps with it."""
+        for adapter in () if inputs else self.adapters:
+            adapter.reduce_during(loss)
+        _torch.backward(loss, seed, retain_graph, inputs)
+
+    def check_trunk(self, loss: Tensor, trunk: Iterable[Tensor]) -> None:
+        for adapter in self.adapters:
+            adapter.check_trunk(loss, trunk)
 
     def after_backward(self, closing: bool) -> None:
         for adapter in self.adapters:

@@ -51,15 +51,6 @@ class Advice:
             "It is weighted with the main term, which is exact, but itself depends on the split.",
         )
 
-    def check_batch_is_its_window(self, turn: Turn) -> None:
-        if turn.micro_step or not turn.closing:
-            self._warn_once(
-                "chunked forward",
-                "This window has several micro-batches, and only the samples of one batch meet in "
-                "its loss, so the update is not the big batch's. Make the batch the whole window, "
-                "with steps=1, and let forward_in_chunks() cut it.",
-            )
-
     def watch_stepped_models(self, windows: Iterable[Window], turn: Turn, undo: ExitStack) -> None:
         """In a new model's closing block. An alternating GAN has stepped the other one by now."""
         stepped = [w.model for w in windows if w.closed_on is turn and w.was_stepped()]

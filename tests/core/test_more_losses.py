@@ -227,6 +227,12 @@ EXACT = {
     "time first, mean of each step": lambda b: (time_first(b)[:2, :, 0] ** 2).mean(1).sum(),
     "deep supervision, weights": lambda b: sum(0.5**i * each for i, each in enumerate(scales(b))),
     "deep supervision, divisors": lambda b: sum(each / 2**i for i, each in enumerate(scales(b))),
+    "each sequence's own forward": lambda b: torch.stack(
+        [b.m.f(seq[:n]).square().mean() for seq, n in zip(b.seq, b.n, strict=True)]
+    ).mean(),
+    "each sample's pooled forward": lambda b: torch.stack(
+        [(b.m.f(seq[:2]).mean(0) - y).square().mean() for seq, y in zip(b.seq, b.y, strict=True)]
+    ).mean(),
     "a dict of one weighted loss": lambda b: sum([1.0 * token_ce(b)]),
     "task weights": lambda b: (tasks(b) * DATA["w"][:4]).sum(),
     "task weights, dot": lambda b: tasks(b) @ DATA["w"][:4],
