@@ -1,15 +1,19 @@
 """Fails when a private torch API changes. DDP's and FSDP's are in tests/distributed."""
 
 import contextvars
+import importlib.util
+import sys
 import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from accumctx import _torch
+from accumctx import _graph, _sums, _torch
 from accumctx._check.trials import WideBase, argument_names, batch_in_float64
 from accumctx._data import loaders, map_style
 from accumctx._data.reader import pass_token
@@ -18,6 +22,7 @@ from accumctx._model import survey
 from accumctx._step import step_scheduler
 from accumctx._torch import overflow_flags
 from accumctx._watches import changes, stamp
+from tests.support.models import Fused
 from tests.support.oracle import decay, make_model, sgd
 
 
@@ -184,3 +189,134 @@ def test_a_product_tells_its_constant_factor():
     assert _torch.last_factor(leaf * factor) is factor
     assert _torch.last_factor((leaf * factor).sum(), summed=True) is factor
     assert _torch.last_factor(leaf * leaf) is None
+
+
+# What reading a loss rests on
+
+LABELS = torch.tensor([0, -100, 1])
+
+
+def matrix():
+    return torch.ones(3, 2, requires_grad=True) * 2
+
+
+def edge_of(tensor):
+    return tensor.grad_fn, tensor.output_nr
+
+
+def test_operations_have_the_names_that_the_reader_knows():
+    x, rows = matrix(), torch.tensor([0, 2])
+    mask, image = x > 0, x[None, None]
+    made = {
+        _graph.RESHAPES: [
+            *(x.view(6), x.T.reshape(6), x[None].squeeze(), x.unsqueeze(0), x.expand(1, 3, 2)),
+            *(x[...], x.clone(), x.double(), x.t(), x.transpose(0, 1), x.permute(1, 0)),
+        ],
+        _graph.REDUCTIONS: [
+            *(x.mean(), x.sum(0), x.nansum(), x.norm(), x.var(), x.std(), x.logsumexp(0)),
+            *(x.max(), x.min(), x.amax(0), x.amin(0)),
+        ],
+        _graph.SELECTIONS: [x[mask], x.index_select(0, rows), x.masked_select(mask)],
+        _graph._LAYERS: [
+            *(F.linear(x, x, x[:, 0]), x @ x.T, x[None].bmm(x.T[None])),
+            *(F.conv2d(image, image), F.embedding(rows, x)),
+        ],
+    }
+    for known, tensors in made.items():
+        assert {_graph.kind_of(tensor.grad_fn) for tensor in tensors} <= known
+    x[0] = 1
+    others = {
+        "Add": x + 1,
+        "Sub": x - 1,
+        "Rsub": 1 - x,
+        "Neg": -x,
+        "Mul": x * 2,
+        "Div": x / 2,
+        "Where": x.where(mask, 0),
+        "MaskedFill": x.masked_fill(mask, 0),
+        "Relu": x.relu(),
+        "NanToNum": x.nan_to_num(),
+        "Clamp": x.clamp(0, 1),
+        "ClampMin": x.clamp_min(0),
+        "ClampMax": x.clamp_max(0),
+        "Stack": torch.stack([x]),
+        "Cat": torch.cat([x]),
+        "Select": x[0],
+        "Unbind": x.unbind()[0],
+        "Diagonal": x.diagonal(),
+        "CopySlices": x,
+        "Gather": x.gather(0, rows[None]),
+        "NllLoss": F.nll_loss(x, LABELS),
+        "NllLoss2D": F.nll_loss(x[..., None], LABELS[:, None], reduction="sum"),
+        _graph.FUNCTION: Fused.apply(x),
+    }
+    assert [_graph.kind_of(tensor.grad_fn) for tensor in others.values()] == list(others)
+
+
+def test_a_node_tells_the_shape_of_each_output():
+    parts = matrix().split([1, 2])
+    assert [_graph.shape_of(edge_of(part)) for part in parts] == [[1, 2], [2, 2]]
+    assert _graph.shape_of(edge_of(matrix().sum())) == []
+
+
+def test_a_loss_tells_its_reduction_and_a_cross_entropy_its_total():
+    for loss_fn, target in ((F.cross_entropy, LABELS), (F.mse_loss, torch.ones(3, 2))):
+        losses = [loss_fn(matrix(), target, reduction=how) for how in ("none", "mean", "sum")]
+        assert [loss.grad_fn._saved_reduction for loss in losses] == [0, 1, 2]
+    loss = F.cross_entropy(matrix(), LABELS, torch.tensor([2.0, 5.0]))
+    assert _graph.saved(loss.grad_fn, "total_weight") == 7
+
+
+def test_a_reduction_tells_its_dimensions():
+    x = matrix()
+    reduced = x.sum(), x.sum(-1), x.mean((0, -1)), x.logsumexp(0), x.max(-1).values
+    assert [_graph.reduced_dims(y.grad_fn, 2) for y in reduced] == [[0, 1], [1], [0, 1], [0], [1]]
+
+
+def test_a_python_number_is_told_from_a_tensor():
+    x = matrix()
+    for constant in (3, 0.5, torch.tensor(3), torch.tensor(0.5, dtype=torch.float64)):
+        for result in (x * constant, constant * x, x / constant):
+            found = _graph.constant_of(result.grad_fn)
+            assert (type(found), found) == (type(constant), constant)
+
+
+def test_an_index_tells_which_dimensions_it_picks_from():
+    rows = torch.tensor([0, 1])
+    by_rows, by_columns = matrix()[rows], matrix()[:, rows]
+    assert by_rows.grad_fn._saved_indices[0] is not None
+    assert by_columns.grad_fn._saved_indices[0] is None
+    assert by_rows.grad_fn._raw_saved_indices[-1].unpack_hook is None
+
+
+def test_a_saved_tensor_tells_of_its_hook_without_running_it():
+    calls = []
+
+    def loss_fn(x):
+        calls.append(x)
+        return F.cross_entropy(x, LABELS)
+
+    loss = checkpoint(loss_fn, matrix(), use_reentrant=False)
+    assert _graph.saved(loss.grad_fn, "total_weight") is None and len(calls) == 1
+    with torch.autograd.graph.save_on_cpu():
+        loss = loss_fn(matrix())
+    assert _graph.saved(loss.grad_fn, "total_weight") == 2
+
+
+def test_the_functions_that_only_hand_their_inputs_on():
+    layer = nn.Identity()
+    layer.register_full_backward_hook(lambda *_: None)
+    assert _graph.kind_of(layer(matrix()).grad_fn) == "Alias"
+    assert nn.parallel.distributed._DDPSink._backward_cls.__name__ in _graph._HANDS_ON
+
+
+@pytest.mark.skipif(_torch.storage_users is None, reason="it does not count a storage's users")
+def test_a_gradient_is_copied_only_if_its_memory_has_another_user(monkeypatch):
+    assert importlib.util.find_spec("torch._inductor.cudagraph_trees") is not None
+    monkeypatch.delitem(sys.modules, "torch._inductor.cudagraph_trees", raising=False)
+    alone, shared, unreached = (torch.ones(2, requires_grad=True) for _ in range(3))
+    (alone * shared).sum().backward()
+    address, other_user = alone.grad.data_ptr(), shared.grad.detach()
+    (left,) = _sums.own_new_gradients([alone, shared, unreached], {})
+    assert left is unreached and alone.grad.data_ptr() == address
+    assert shared.grad.data_ptr() != other_user.data_ptr()
