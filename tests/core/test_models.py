@@ -173,6 +173,31 @@ def test_a_graphed_backward_with_gradients_made_beforehand(made_in_block, by_han
     assert_same(model, big_batch(WINDOWS, token_loss))
 
 
+def test_a_graphed_backward_with_no_gradients_made_beforehand():
+    model, loader = make_model(), wrap(BATCHES, 3)
+    optimizer, forward = sgd(model), graphed(model)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(token_loss(forward, batch))
+            micro.step(optimizer)
+    assert_same(model, big_batch(WINDOWS, token_loss))
+
+
+def test_a_captured_step_finds_each_windows_gradient_in_the_memory_made_for_it():
+    model, twin, loader = make_model(), make_model(), wrap(BATCHES, 3)
+    # The twin's optimizer stands for a replay: it knows the memory, and never looks at the model.
+    for param, captured in zip(model.parameters(), twin.parameters(), strict=True):
+        param.grad = torch.zeros_like(param)
+        captured.data, captured.grad = param.data, param.grad.data
+    replay = sgd(twin)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            micro.backward(token_loss(model, batch))
+        if micro.sync_gradients:
+            replay.step()
+    assert_same(model, big_batch(WINDOWS, token_loss))
+
+
 @pytest.mark.parametrize("scaled", [False, True])
 def test_a_seed_that_became_a_gradient_and_was_clipped_is_not_used_again(scaled):
     def loss_fn(both, batch):

@@ -1,5 +1,7 @@
 """Autocast, and sums of low-precision gradients in fp32."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -55,6 +57,19 @@ def bf16_error(sum_dtype):
 def test_sums_of_256_micro_batches_with_stock_adamw():
     assert bf16_error(None) < 1e-2
     assert bf16_error(torch.float32) < 2e-3
+
+
+@pytest.mark.parametrize(("steps", "most_copies"), [(32, 1), (200, 2)])
+def test_only_a_long_window_takes_one_more_half_precision_copy(steps, most_copies):
+    weight, sizes = nn.Parameter(torch.zeros(4099, dtype=torch.bfloat16)), []
+    for place in (loader := wrap(range(steps), steps)):
+        with accumulate([weight], loader) as micro:
+            micro.backward(weight.mean())
+        if place == steps - 2:
+            alive = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+            held = [each for each in (*alive, weight.grad) if each.shape == weight.shape]
+            sizes = {each.data_ptr(): each.nbytes for each in held}.values()
+    assert sum(sizes) == most_copies * weight.nbytes
 
 
 def test_512_backwards_that_pull_one_way_stay_within_a_percent_in_bf16():
