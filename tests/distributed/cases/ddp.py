@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
 
 from accumctx import AccumulationWarning, WindowSampler, accumulate, check, wrap
+from tests.support import reading_on_ranks
 from tests.support.launch import over
 from tests.support.loaders import Unsized
 from tests.support.models import Branches, Gan, Lookup, Recomputed, compiled, normed
@@ -356,3 +357,8 @@ def case_total_steps_of_several_stages():
     for loader.loader in stages:
         train(loader, model=model)
     assert total == loader.state.global_step == 4
+
+
+@over(*reading_on_ranks.CASES)
+def case_reading(name):
+    reading_on_ranks.CASES[name](DDP)

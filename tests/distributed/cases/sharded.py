@@ -13,6 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from accumctx import AccumulationError, accumulate, wrap
 from accumctx._distributed.fsdp import units_of
+from tests.support import reading_on_ranks
 from tests.support.launch import over
 from tests.support.loaders import Unsized
 from tests.support.meddling import FAULTS
@@ -152,6 +153,11 @@ def case_settings_that_would_go_wrong_raise():
         )
     with pytest.raises(AccumulationError, match="Put it inside the wrapped module"):
         train(wrap(mine(hands), 2), model=nn.Sequential(nn.Linear(3, 3).double(), sharded()))
+
+
+@over(*reading_on_ranks.CASES)
+def case_reading(name):
+    reading_on_ranks.CASES[name](lambda model: sharded(model=model))
 
 
 def case_fp32_sums():
