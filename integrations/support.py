@@ -1,9 +1,27 @@
 """The two loops that are compared, for any model, loss and kind of batch."""
 
+import contextlib
 import copy
+import importlib
+import importlib.util
+import sys
 
 from accumctx import accumulate
 from tests.support.oracle import flat, sgd
+
+
+@contextlib.contextmanager
+def part_of_timm(name):
+    """An installed part of timm, without running timm's own `__init__`.
+
+    That imports the models, which need torchvision, and PyPI's torchvision does not load beside
+    the CPU build of torch. The schedulers and the losses use neither.
+    """
+    sys.modules["timm"] = importlib.util.module_from_spec(importlib.util.find_spec("timm"))
+    try:
+        yield importlib.import_module(f"timm.{name}")
+    finally:
+        del sys.modules["timm"]  # transformers must not take the empty package for the whole
 
 
 def plainly_trained(model, big_batches, loss_fn):

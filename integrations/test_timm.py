@@ -1,25 +1,16 @@
 """timm's schedulers keep no count of their own: each call is told the epoch or the update."""
 
-import importlib
-import importlib.util
-import sys
-
 import pytest
 
 from accumctx import accumulate, wrap
+from integrations.support import part_of_timm
 from tests.support.oracle import assert_same, make_loader, make_model, sample_loss, sgd
 
 
 @pytest.fixture(scope="module")
 def schedulers():
-    """The installed `timm.scheduler`, without running timm's own `__init__`.
-
-    That imports the models, which need torchvision, and PyPI's torchvision does not load beside
-    the CPU build of torch. The schedulers use neither.
-    """
-    sys.modules["timm"] = importlib.util.module_from_spec(importlib.util.find_spec("timm"))
-    yield importlib.import_module("timm.scheduler")
-    del sys.modules["timm"]  # transformers must not take the empty package for the whole
+    with part_of_timm("scheduler") as module:
+        yield module
 
 
 def cosine(schedulers, optimizer, updates):
