@@ -3,7 +3,9 @@
 from ._block import MicroBatch, accumulate
 from ._check import CheckReport, check
 from ._errors import AccumulationError, AccumulationWarning
+from ._evaluate import evaluate
 from ._loader import AccumulationLoader, wrap
+from ._meter import Meter
 from ._sampler import WindowSampler
 from ._state import GradientState
 
@@ -15,9 +17,11 @@ __all__ = [
     "AccumulationWarning",
     "CheckReport",
     "GradientState",
+    "Meter",
     "MicroBatch",
     "WindowSampler",
     "accumulate",
     "check",
+    "evaluate",
     "wrap",
 ]

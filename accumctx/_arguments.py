@@ -118,38 +118,42 @@ def as_reduction(reduction: Any, *, has_totals: bool) -> str:
     return str(reduction or "mean")
 
 
-def as_metrics(metrics: Any, loss: Tensor) -> dict[str, Metric]:
+def as_metrics(metrics: Any, loss_dtype: torch.dtype) -> dict[str, Metric]:
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
         raise TypeError(
             f"metrics must map names to this batch's means, or to (mean, weight), got {metrics!r}."
         )
-    return {name: _as_metric(name, given, loss.dtype) for name, given in metrics.items()}
+    return {name: _as_metric(name, given, loss_dtype) for name, given in metrics.items()}
 
 
 def _as_metric(name: str, given: Any, loss_dtype: torch.dtype) -> Metric:
     """On a device, which may have no float64, a whole number becomes as wide as the loss."""
-    mean, weight = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    number, weight = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    kind, weight = (weight, None) if isinstance(weight, str) else (None, weight)
+    if kind not in (None, "sum", "max", "min"):
+        raise ValueError(
+            f'The second item of metrics[{name!r}] must be a weight, "sum", "max" or "min", got '
+            f'{kind!r}. Only evaluate() takes "cat".'
+        )
     dtype = torch.float64
-    if isinstance(mean, Tensor) and mean.is_floating_point():
-        dtype = torch.promote_types(mean.dtype, torch.float32)
-    elif isinstance(mean, Tensor) and not mean.is_cpu:
-        dtype = loss_dtype
-    value = _one_number(f"metrics[{name!r}]", mean)
+    if isinstance(number, Tensor) and number.is_floating_point():
+        dtype = torch.promote_types(number.dtype, torch.float32)
+    elif isinstance(number, Tensor) and not number.is_cpu:
+        dtype = torch.int64 if kind == "sum" else loss_dtype
+    value = one_number(f"metrics[{name!r}]", number)
     if isinstance(value, Tensor):
         value = value.to(dtype)
     if weight is not None:
-        weight = _one_number(f"The weight of metrics[{name!r}]", weight)
+        weight = one_number(f"The weight of metrics[{name!r}]", weight)
         if not isinstance(weight, Tensor) and not 0 <= weight < math.inf:
             raise ValueError(
                 f"The weight of metrics[{name!r}] must be finite and 0 or more, got {weight!r}. "
                 "Pass the count that its mean was taken over."
             )
-    if isinstance(weight, Tensor):
-        weight = weight.to(value.dtype if isinstance(value, Tensor) else loss_dtype)
-    return Metric(value, weight, dtype)
+    return Metric(value, weight, dtype, kind or "mean")
 
 
-def _one_number(what: str, value: Any) -> float | Tensor:
+def one_number(what: str, value: Any) -> float | Tensor:
     """A float, unless reading it would make the host wait for a device."""
     if is_array(value):
         if math.prod(value.shape) != 1:
@@ -177,7 +181,7 @@ def as_chunk_result(result: Any) -> tuple[Tensor, float | None, dict[str, Metric
     return (
         loss,
         None if weight is None else as_weight(weight),
-        {} if metrics is None else as_metrics(metrics, loss),
+        {} if metrics is None else as_metrics(metrics, loss.dtype),
     )
 
 

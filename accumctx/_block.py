@@ -31,7 +31,7 @@ from ._chunks.cutting import Caps
 from ._errors import AccumulationError, integer
 from ._guards import blocks, gradients
 from ._loader import AccumulationLoader
-from ._metrics import Metric, weighed
+from ._metrics import Metric, check_kinds, weighed
 from ._passes import Pass, Turn
 from ._torch import HALVES, leaves_of
 from ._weighing import weigh
@@ -39,6 +39,7 @@ from ._window import Options, Term, Window
 
 Batch = TypeVar("Batch")
 Outputs = TypeVar("Outputs")
+Kind = Literal["sum", "max", "min"]
 
 _DEFAULT_OPTIONS = Options()
 _NO_NAMES: frozenset[str] = frozenset()
@@ -209,7 +210,8 @@ class MicroBatch:
         loss: Tensor,
         weight: SupportsFloat | None = None,
         *,
-        metrics: Mapping[str, SupportsFloat | tuple[SupportsFloat, SupportsFloat]] | None = None,
+        metrics: Mapping[str, SupportsFloat | tuple[SupportsFloat, SupportsFloat | Kind]]
+        | None = None,
         reduction: Literal["mean", "sum"] | None = None,
         retain_graph: bool = False,
         inputs: Tensor | Iterable[Tensor] | None = None,
@@ -222,6 +224,7 @@ class MicroBatch:
                 read from the loss. 0 skips the batch, even if its loss is NaN.
             metrics: This batch's means, for `window_metrics`. Each is a pair of a mean and its
                 own weight, or else is over `weight` if that is given, and over the samples if not.
+                In place of a weight, "sum", "max" or "min" asks for that over the window.
             reduction: "sum" says that `loss` is a sum, so the window's loss is one too. None means
                 "mean", and is refused on a loader with `totals=`.
             retain_graph: As in `Tensor.backward`.
@@ -312,6 +315,8 @@ class MicroBatch:
             blocks.check_further_backward(window, term, self._weight, self._run.outsiders)
         elif window.closed_on is turn:
             raise AccumulationError(blocks.STEPPED_FIRST)
+        if term.metrics:
+            check_kinds(window.own_metrics, term.metrics)
         self._own_graphs += term.weight_is_given and not term.retain_graph
         if self._own_graphs > 1 and not (self._chunks or window.model.history.adds_up_losses):
             blocks.check_not_slices(window, turn, float(term.weight), self._own_graphs)
@@ -339,7 +344,7 @@ class MicroBatch:
                 window.closed_on = turn
 
     def _as_metrics(self, metrics: Any, loss: Tensor, is_filler: bool) -> dict[str, Metric]:
-        checked = as_metrics(metrics, loss)
+        checked = as_metrics(metrics, loss.dtype)
         if repeated := self._metric_names & checked.keys():
             raise AccumulationError(
                 f"The metric {min(repeated)!r} was given twice in one block, so this batch would "
@@ -498,7 +503,7 @@ class MicroBatch:
 
     @property
     def window_metrics(self) -> dict[str, Tensor]:
-        """Each metric's mean over the window: this rank's so far, and all ranks' once closed."""
+        """Each metric over the window: this rank's so far, and all ranks' once closed."""
         return self._entered[1].metrics()
 
     @property

@@ -21,7 +21,7 @@ from torch.amp.grad_scaler import GradScaler
 from . import _torch
 from ._distributed.peers import Lost, Totals, Weighing
 from ._errors import AccumulationError
-from ._metrics import Metric, Metrics
+from ._metrics import Metric, Sums, add_to
 from ._model import Model
 from ._passes import Turn
 from ._sums import LONG_WINDOW, OuterSums, fill_premade, own_new_gradients
@@ -67,7 +67,7 @@ class Term:
     reading: Reading | None = None
 
     def has_bare_metric(self) -> bool:
-        return any(metric.weight is None for metric in (self.metrics or {}).values())
+        return any(m.weight is None and m.kind == "mean" for m in (self.metrics or {}).values())
 
 
 @dataclass(eq=False, slots=True)
@@ -88,6 +88,8 @@ class Window:
     weight: float = 0.0  # all ranks', once it has closed
     backwards: int = 0
     tally: Tally = field(default_factory=Tally)
+    own_metrics: Sums = field(default_factory=dict)
+    meters: tuple[object, ...] = ()  # a token from each that has taken it in
     batches: int = 0  # or chunks, that weigh anything
     reduction: str | None = None  # these two are set by the first such batch
     weights_given: bool | None = None
@@ -122,7 +124,7 @@ class Window:
     _own_loss: Tensor | float = 0.0
     _loss_kind: tuple[torch.dtype, torch.device | str] = torch.float32, "cpu"
     _totals: Totals | None = None  # all ranks', once it has closed
-    _metrics: Metrics | None = None
+    _metric_dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     _places_weighed: dict[int, bool] = field(default_factory=dict)  # under totals: all of each?
     _outer: OuterSums | None = None
     _unreached: list[Tensor] | None = None  # the trained parameters that have no gradient as yet
@@ -199,11 +201,10 @@ class Window:
         if term.reading is not None:
             self.tally.readings.append(term.reading)
         if term.metrics:
-            self._metrics = self._metrics or Metrics()
             by_samples = term.reading is not None and term.reduction == "mean"
-            self._metrics.add(
-                term.metrics, (weight > 0) * (term.samples or 1) if by_samples else weight
-            )
+            default = (weight > 0) * (term.samples or 1) if by_samples else weight
+            add_to(self.own_metrics, {name: m.as_sum(default) for name, m in term.metrics.items()})
+            self._metric_dtypes |= {name: metric.dtype for name, metric in term.metrics.items()}
         is_on_device = isinstance(weight, Tensor)
         if turn.counts is not None and not term.is_padding:
             so_far = self._places_weighed.get(turn.place, True)
@@ -357,8 +358,9 @@ class Window:
             weighing = Weighing.MEANS_OVER_SAMPLES
         counts = None if turn is None else turn.counts
         left_out = counts is not None and not all(map(self._places_weighed.get, counts.places))
-        metrics = None if self._metrics is None else self._metrics.sums
-        return Totals(self.lost, weighing, self._own_weight, self._own_loss, left_out, metrics)
+        return Totals(
+            self.lost, weighing, self._own_weight, self._own_loss, left_out, self.own_metrics
+        )
 
     def _set_divisor(self, divisor: float, scale: float) -> None:
         if self._divisor and (divisor != self._divisor or scale != self.scale):
@@ -418,10 +420,18 @@ class Window:
             else self.tally.evidence().weights(self._own_weight)[1]
         )
 
-    def metrics(self) -> dict[str, Tensor]:
+    def metric_sums(self) -> Sums:
         """This rank's so far, and all ranks' once it has closed."""
-        sums = None if self._totals is None else self._totals.metrics
-        return (self._metrics or Metrics()).means(sums)
+        return (self._totals and self._totals.metrics) or self.own_metrics
+
+    def metrics(self) -> dict[str, Tensor]:
+        return {
+            name: torch.as_tensor(each.result(), dtype=self._metric_dtypes.get(name))
+            for name, each in self.metric_sums().items()
+        }
+
+    def is_a_sum(self) -> bool:
+        return (self._totals or self._own_totals()).weighing is Weighing.SUMS
 
     def is_gathering(self) -> bool:
         return self.begun and self.closed_on is None

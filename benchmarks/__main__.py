@@ -13,7 +13,17 @@ import torch
 
 from accumctx import AccumulationWarning
 
-NAMES = ["overhead", "reading", "ddp", "packing", "streaming", "chunks", "footprint", "scorecard"]
+NAMES = [
+    "overhead",
+    "reading",
+    "evaluating",
+    "ddp",
+    "packing",
+    "streaming",
+    "chunks",
+    "footprint",
+    "scorecard",
+]
 PEERS = ["accelerate", "lightning", "transformers", "pytorch-ignite", "sentence-transformers"]
 
 parser = argparse.ArgumentParser(usage=__doc__)

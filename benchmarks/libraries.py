@@ -66,7 +66,7 @@ def with_accumctx(job, train=None):
     for _ in range(job.passes):
         for batch in train:
             with accumulate(model, train) as micro:
-                micro.backward(model(**batch)[0], tokens(batch))
+                micro.backward(model(**batch)[0])
                 micro.step(optimizer)
             if job.evaluate and train.state.micro_step == 1:
                 next(iter(wrap(job.loader())))

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from accumctx import accumulate, wrap
+from accumctx import Meter, accumulate, wrap
 
 from . import libraries
 from .libraries import IGNORED
@@ -53,22 +53,18 @@ def batches_in_period(job, per_pass):
     return job.steps * (WINDOWS if per_pass else 1)
 
 
-def with_window_metrics(job, values, per_pass):
-    """The means of a pass are not the library's: they are weighted here, from its windows'."""
+def with_meter(job, values, per_pass):
     model, optimizer, train = job.replicated(), job.optimizer(), wrap(job.loader(), job.steps)
-    logged = []
+    meter, logged = Meter(), []
     for batch in itertools.chain(*[train] * job.passes):
         with accumulate(model, train) as micro:
-            metrics = {"metric": values(batch).mean()}
-            micro.backward(model(**batch)[0], libraries.tokens(batch), metrics=metrics)
-            if micro.step(optimizer):
-                logged.append((micro.window_metrics["metric"], micro.window_weight))
-    if not per_pass:
-        return [mean for mean, _ in logged]
-    return [
-        sum(mean * weight for mean, weight in part) / sum(weight for _, weight in part)
-        for part in periods(logged, per_pass)
-    ]
+            each = values(batch)
+            micro.backward(model(**batch)[0], metrics={"metric": (each.mean(), len(each))})
+            micro.step(optimizer)
+        meter.add(micro)
+        if micro.every(WINDOWS if per_pass else 1):
+            logged.append(meter.pop()["metric"])
+    return logged
 
 
 def with_gather_for_metrics(job, values, per_pass):
@@ -148,11 +144,10 @@ def with_ignite_metric(job, values, per_pass):
 
 
 LOSS_WAYS = {
-    "accumctx": (with_window_metrics, None),
+    "accumctx": (with_meter, None),
     "Accelerate": (with_gather_for_metrics, None),
     "Lightning": (with_lightning_log, None),
     "Trainer": (with_trainer_log, trainer_with_gather),
     "Ignite": (with_ignite_metric, None),
 }
 METRIC_WAYS = LOSS_WAYS | {"Trainer": (None, trainer_with_gather)}
-PASS_WAYS = METRIC_WAYS | {"accumctx": (None, with_window_metrics)}

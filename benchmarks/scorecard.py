@@ -55,7 +55,7 @@ TOOL_ROWS = {
     ),
     "2 ranks, logged accuracy of each pass": (
         2,
-        logged.PASS_WAYS,
+        logged.METRIC_WAYS,
         partial(logged.score, metric=logged.accuracy, per_pass=True),
     ),
 }

@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from accumctx import WindowSampler, accumulate, wrap
+from accumctx import WindowSampler, accumulate, evaluate, wrap
 
 WINDOW = 64  # samples in each update
 MAX_BYTES = 384  # in a sample
@@ -101,7 +101,7 @@ def with_accumctx(data, held_out, batch_size, lengths=None):
     model, optimizer = set_up()
     sampler = WindowSampler(data, WINDOW, batch_size=batch_size, lengths=lengths)
     train = wrap(DataLoader(data, batch_sampler=sampler, collate_fn=collate))
-    validation = wrap(DataLoader(held_out, 8, collate_fn=collate))
+    validation = DataLoader(held_out, 8, collate_fn=collate)
     curve = []
     for inputs, labels in train:
         with accumulate(model, train) as micro:
@@ -113,14 +113,13 @@ def with_accumctx(data, held_out, batch_size, lengths=None):
             print(f"  update {train.state.global_step}/{train.total_steps()}: loss {curve[-1]:.6f}")
         if (train.state.global_step, train.state.micro_step) == (train.total_steps() // 2, 0):
             where = "in mid-window" if not micro.sync_gradients else "between windows"
-            print(f"  held-out loss, {where}: {evaluate(model, validation):.6f}")
+            numbers = evaluate(model, held_out_loss, validation)
+            print(f"  held-out loss, {where}: {numbers['loss']:.6f}")
     return model, curve
 
 
-@torch.no_grad()
-def evaluate(model, validation):
-    sums = [(token_loss(model, *batch), (batch[1] != IGNORED).sum()) for batch in validation]
-    return sum(loss * tokens for loss, tokens in sums) / sum(tokens for _, tokens in sums)
+def held_out_loss(model, batch):
+    return token_loss(model, *batch), (batch[1] != IGNORED).sum()
 
 
 def by_hand(data, batch_size):

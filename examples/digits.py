@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from accumctx import accumulate, check, wrap
+from accumctx import Meter, accumulate, check, evaluate, wrap
 
 parser = argparse.ArgumentParser(usage=__doc__)
 parser.add_argument("--epochs", type=int, default=20)
@@ -32,12 +32,10 @@ def loss_fn(model, batch):
     return F.cross_entropy(model(batch[0].to(device)), batch[1].to(device))
 
 
-@torch.no_grad()
-def accuracy():
-    right = sum(
-        (model(x.to(device)).argmax(1).cpu() == y).sum() for x, y in DataLoader(test_set, 128)
-    )
-    return right / len(test_set)
+def scores(model, batch):
+    logits, digits = model(batch[0].to(device)), batch[1].to(device)
+    accuracy = (logits.argmax(1) == digits).float().mean()
+    return F.cross_entropy(logits, digits), None, {"accuracy": accuracy}
 
 
 # Try BatchNorm2d(16) in place of GroupNorm, and see what this says.
@@ -46,13 +44,18 @@ print(check(model, loss_fn, [train_set[n] for n in range(64)], batch_size=16))
 train = wrap(DataLoader(train_set, batch_size=16, shuffle=True), steps=4)
 optimizer = torch.optim.AdamW(model.parameters())
 scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, train.total_steps(args.epochs))
+test, meter = DataLoader(test_set, 128), Meter()
 
 for epoch in range(args.epochs):
     for place, batch in enumerate(train, 1):
         with accumulate(model, train) as micro:
             micro.backward(loss_fn(model, batch))
             micro.step(optimizer, scheduler, max_grad_norm=1.0)
+        meter.add(micro)
         if place == 50:
-            print(f"epoch {epoch}, update {train.state.global_step}: accuracy {accuracy():.3f}")
+            accuracy = evaluate(model, scores, test)["accuracy"]
+            print(
+                f"epoch {epoch}: training loss {meter.pop()['loss']:.3f}, accuracy {accuracy:.3f}"
+            )
 
-print(f"final accuracy: {accuracy():.3f}")
+print(f"final accuracy: {evaluate(model, scores, test)['accuracy']:.3f}")

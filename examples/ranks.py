@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
-from accumctx import WindowSampler, accumulate, wrap
+from accumctx import Meter, WindowSampler, accumulate, evaluate, wrap
 
 # Each rank needs an accelerator of its own, and torch has no collectives for MPS.
 accelerators = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
@@ -39,14 +39,26 @@ train = wrap(DataLoader(dataset, batch_sampler=WindowSampler(dataset, 13, batch_
 epochs = 4
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, train.total_steps(epochs))
+meter = Meter()
+torch.manual_seed(1 + dist.get_rank())  # or dropout and noise would be the same on all ranks
+
+
+def loss_fn(model, batch):
+    return F.mse_loss(model(batch[0].to(device)), batch[1].to(device))
+
 
 for _ in range(epochs):
-    for inputs, targets in train:
+    for batch in train:
         with accumulate(model, train) as micro:
-            micro.backward(F.mse_loss(model(inputs.to(device)), targets.to(device)))
+            micro.backward(loss_fn(model, batch))
             micro.step(optimizer, scheduler, max_grad_norm=1.0)
+        meter.add(micro)
         if micro.every(4) and dist.get_rank() == 0:
-            print(f"update {train.state.global_step:2}: loss {micro.window_loss:.10f}")
+            print(f"update {train.state.global_step:2}: loss {meter.pop()['loss']:.10f}")
+
+numbers = evaluate(model, lambda *both: (loss_fn(*both), None), train)  # on every rank
+if dist.get_rank() == 0:
+    print(f"over the whole set: {numbers['loss']:.10f}")
 
 # Let go of all that holds the model, so that the group really ends here. If gloo's threads outlive
 # it, torch can hang when the model is freed, or abort when Python exits.

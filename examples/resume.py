@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from accumctx import accumulate, wrap
+from accumctx import Meter, accumulate, wrap
 
 parser = argparse.ArgumentParser(usage=__doc__)
 parser.add_argument("--checkpoint", type=Path, default=Path("run.pt"))
@@ -28,7 +28,14 @@ model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(6
 train = wrap(DataLoader(dataset, batch_size=8, shuffle=True), steps=4)
 optimizer = torch.optim.AdamW(model.parameters())
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, train.total_steps(args.epochs))
-parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "train": train}
+meter = Meter()
+parts = {
+    "model": model,
+    "optimizer": optimizer,
+    "scheduler": scheduler,
+    "train": train,
+    "meter": meter,
+}
 # Shuffling draws from the CPU's generator, and dropout from the device's.
 generators = [torch] if device == "cpu" else [torch, torch.get_device_module(device)]
 
@@ -53,10 +60,11 @@ for epoch in range(train.state.epoch, args.epochs):
         with accumulate(model, train) as micro:
             micro.backward(F.cross_entropy(model(inputs.to(device)), targets.to(device)))
             micro.step(optimizer, scheduler)
+        meter.add(micro)
         if micro.every(50):
+            step, loss = train.state.global_step, meter.pop()["loss"]
             save()
-            step = train.state.global_step
-            print(f"epoch {epoch}, update {step}: loss {micro.window_loss:.4f}, saved", flush=True)
+            print(f"epoch {epoch}, update {step}: loss {loss:.4f}, saved", flush=True)
 
 total = sum(param.cpu().double().sum().item() for param in model.parameters())
 print(f"sum of the final weights: {total!r}")

@@ -12,11 +12,13 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
+from sklearn.metrics import f1_score
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
 
-from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
+from accumctx import AccumulationError, AccumulationWarning, accumulate, evaluate, wrap
 from tests.support import repeats
+from tests.support.evaluating import assert_is_whole_set, scored
 from tests.support.launch import assert_passes, cases_of, over
 from tests.support.loaders import Samples
 from tests.support.oracle import (
@@ -24,6 +26,7 @@ from tests.support.oracle import (
     big_batch,
     chunked,
     decay,
+    flat,
     make_data,
     make_loader,
     make_model,
@@ -188,6 +191,40 @@ def case_an_evaluation_keeps_the_batches_that_accelerate_gathers():
     accelerator = make_accelerator()
     valid = wrap(accelerator.prepare(DataLoader(range(7), 2)))
     assert torch.cat([accelerator.gather_for_metrics(ids) for ids in valid]).tolist() == [*range(7)]
+
+
+@over(*itertools.product(LOADERS, [3, 13]))
+def case_evaluate_counts_each_sample_once(loader, samples):
+    model, _, valid = prepared(make_accelerator(loader), samples, shuffle=True)
+    for model_, loader_ in (model, valid), (make_model(), valid.loader):  # then an EMA copy
+        found = evaluate(model_, scored, loader_)
+        assert_is_whole_set(found, make_model(), make_data(samples), in_order=False)
+
+
+@over("plain", "stateful", "seedable")
+def case_evaluating_the_training_loader_changes_no_bit(loader):
+    def run(evaluates):
+        torch.manual_seed(0)
+        model, optimizer, train = prepared(make_accelerator(loader), 19, shuffle=True)
+        for batch in itertools.chain(train, train):
+            train_on(model, train, batch, optimizer)
+            if evaluates:
+                evaluate(model, scored, train)
+        return flat(model)
+
+    assert torch.equal(run(True), run(False))
+
+
+def case_scikit_learns_f1_is_that_of_one_process():
+    def loss_fn(model, batch):
+        found, true = model(batch[0])[:, 0, 0] > 0.2, batch[1][:, 0] > 0
+        return 0.0, None, {"found": (found, "cat"), "true": (true, "cat")}
+
+    model, _, valid = prepared(make_accelerator(), 37)
+    rows, whole = evaluate(model, loss_fn, valid), loss_fn(make_model(), make_data(37)[:])[2]
+    assert (
+        0 < f1_score(rows["true"], rows["found"]) == f1_score(whole["true"][0], whole["found"][0])
+    )
 
 
 @over(17, 19)

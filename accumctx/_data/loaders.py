@@ -190,6 +190,18 @@ def _links(node: Any) -> list[Any]:
     return []
 
 
+def shares_of(loader: Any) -> int | None:
+    """Among how many ranks torch, Accelerate or a WindowSampler has shared its data out."""
+    owners = [owner for held in with_held(loader) for owner in (held, *samplers(held))]
+    if stood_in_for(loader) is not None:  # Accelerate's may share out batches, or a stream
+        owners += [vars(loader).get("state"), innermost(loader).dataset]
+    for owner in owners:
+        for name in ("num_replicas", "num_processes", "_world_size"):
+            if type(shares := getattr(owner, name, None)) is int:
+                return shares
+    return None
+
+
 def shares_one_order(loader: Any) -> bool:
     """Whether all ranks draw the same order and each takes its part, as Accelerate has them do."""
     return stood_in_for(loader) is not None and any(

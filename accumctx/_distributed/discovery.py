@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from .._errors import AccumulationError
 from .._torch import instances_of, is_dtensor, world
 from . import Adapter, GroupAdapter
 from .ddp import DDPAdapter
-from .fsdp import FSDPAdapter, units_of
+from .fsdp import FSDPAdapter, sharded_among, units_of
 from .peers import Peers
 from .ranks import Ranks
 from .replicas import Replicas
@@ -57,9 +56,7 @@ def _adapters_of(modules: list[nn.Module], known: Sequence[Adapter]) -> list[Ada
         for module in modules
         if isinstance(module, DistributedDataParallel)
     ]
-    # Importing FSDP takes most of a second, and a model that uses it has done so already.
-    fsdp_module = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    sharded = [module for module in modules if isinstance(module, fsdp_module)]
+    sharded = sharded_among(modules)
     if units := units_of(sharded):
         adapters.append(FSDPAdapter(sharded, units))
     return adapters

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -13,6 +14,12 @@ from .._errors import AccumulationError
 from .._torch import leaves_of
 from . import Adapter, Reduced
 from .ranks import Ranks
+
+
+def sharded_among(modules: list[nn.Module]) -> list[nn.Module]:
+    # Importing FSDP takes most of a second, and a model that uses it has done so already.
+    fsdp_module = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return [module for module in modules if isinstance(module, fsdp_module)]
 
 
 def units_of(modules: list[nn.Module]) -> list[Any]:
@@ -113,6 +120,12 @@ class FSDPAdapter(Adapter):
             record.unsharded_accumulated_grad = None
         for unit in self._units:
             unit._partial_reduce_output = None
+
+    def keep_sharding(self, undo: ExitStack) -> None:
+        """After a forward with no backward the root stays unsharded, and would miss the step."""
+        for unit in self._units:
+            if unit.is_sharded:
+                undo.callback(unit._to_sharded)
 
     def _holds_unreduced(self) -> bool:
         return bool(self.hidden_sums()) or any(leaf.grad is not None for leaf in self.leaves())

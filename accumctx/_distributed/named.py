@@ -8,13 +8,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from .._metrics import NEUTRAL, Sum, Sums, add_to
 from .ranks import Occasion, Ranks
-
-# For each name, the sum of weight * value and the sum of weight. A device's stay tensors.
-MetricSums = dict[str, tuple[float | Tensor, float | Tensor]]
 
 NO_METRICS = 0  # the code of a rank that has none
 _MOST_BITS = 53  # a code travels as a float64
@@ -47,41 +44,54 @@ class NamedMetrics:
     def __init__(self) -> None:
         self._bits: dict[str, int] = {}  # a power of two for each known name, alike on all ranks
 
-    def code(self, own: MetricSums) -> int:
+    def code(self, own: Sums) -> int:
         """The sum of the names' bits or, if one is unknown, minus the length of their list."""
-        if own.keys() <= self._bits.keys():
-            return sum(self._bits[name] for name in own)
-        return -len(_listed(own))
+        if (keys := _keyed(own)).keys() <= self._bits.keys():
+            return sum(map(self._bits.__getitem__, keys))
+        return -len(json.dumps([*keys]))
 
-    def _names_of_all(self, ranks: Ranks, own: MetricSums, codes: list[int]) -> list[str]:
+    def _keys_of_all(self, ranks: Ranks, own: Sums, codes: list[int]) -> list[str]:
         sets = {code for code in codes if code > 0}
-        names = {name for name, bit in self._bits.items() if any(code & bit for code in sets)}
+        keys = {key for key, bit in self._bits.items() if any(code & bit for code in sets)}
         if min(codes) < 0:
-            text = _listed(own) if self.code(own) < 0 else ""
-            names.update(*_gather_json(ranks, text, [max(-code, 0) for code in codes]))
-            for name in sorted(names - self._bits.keys())[: _MOST_BITS - len(self._bits)]:
-                self._bits[name] = 1 << len(self._bits)
-        return sorted(names)
+            text = json.dumps([*_keyed(own)]) if self.code(own) < 0 else ""
+            keys.update(*_gather_json(ranks, text, [max(-code, 0) for code in codes]))
+            for key in sorted(keys - self._bits.keys())[: _MOST_BITS - len(self._bits)]:
+                self._bits[key] = 1 << len(self._bits)
+        return sorted(keys)
 
-    def add_up(self, ranks: Ranks, own: MetricSums, codes: list[int]) -> MetricSums:
-        names = self._names_of_all(ranks, own, codes)
-        sums = [number for name in names for number in own.get(name, (0.0, 0.0))]
-        on_host = [0.0 if isinstance(number, Tensor) else number for number in sums]
+    def add_up(self, ranks: Ranks, own: Sums, codes: list[int]) -> Sums:
+        """Each rank fills a row of its own, so that one sum serves extremes too."""
+        keys, given = self._keys_of_all(ranks, own, codes), _keyed(own)
+        kinds, names = zip(*(key.split(" ", 1) for key in keys), strict=True)
+        row = [
+            number
+            for key, kind in zip(keys, kinds, strict=True)
+            for number in given.get(key, Sum(kind, NEUTRAL[kind], 0.0))[1:]
+        ]
+        start, on_host = ranks.seat() * len(row), [0.0] * ranks.size * len(row)
+        on_host[start : start + len(row)] = [0.0 if isinstance(n, Tensor) else n for n in row]
         table = ranks.from_host(on_host).to(ranks.accelerator or ranks.device, non_blocking=True)
-        for place, number in enumerate(sums):
+        for place, number in enumerate(row, start):
             if isinstance(number, Tensor):
                 table[place].copy_(number)
-        pairs = ranks.add_up(table).view(-1, 2)
-        return {name: (pair[0], pair[1]) for name, pair in zip(names, pairs, strict=True)}
+        table = ranks.add_up(table).view(ranks.size, -1, 2)
+        added, sums = table.sum(0), Sums()
+        for place, (kind, name) in enumerate(zip(kinds, names, strict=True)):
+            total, weight = added[place]
+            if kind in ("max", "min"):
+                total = table[:, place, 0].max() if kind == "max" else table[:, place, 0].min()
+            add_to(sums, {name: Sum(kind, total, weight)})  # it raises for a name of two kinds
+        return sums
 
 
-def _listed(own: MetricSums) -> str:
-    return json.dumps(sorted(own))
+def _keyed(sums: Sums) -> Sums:
+    return {f"{each.kind} {name}": each for name, each in sums.items()}
 
 
 def _gather_json(ranks: Ranks, text: str, lengths: list[int]) -> list[Any]:
     """What the ranks with a text have sent. JSON is ASCII, so a character is one small number."""
-    seat = ranks.members.index(torch.distributed.get_rank())
+    seat = ranks.seat()
     before, after = sum(lengths[:seat]), sum(lengths[seat + 1 :])
     table = ranks.from_host([0] * before + list(text.encode()) + [0] * after)
     codes = iter(ranks.add_up(table).tolist())

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from .._errors import AccumulationError
+from .._metrics import Sums
 from .._tally import Evidence, merged
 from .._torch import rate_of, world
-from .named import NO_METRICS, MetricSums, NamedMetrics, NamedNumbers
+from .named import NO_METRICS, NamedMetrics, NamedNumbers
 from .ranks import SAME_PLACE, SAME_STEPS, Occasion, Ranks
 
 _STREAM = -1  # stands for a length of None in a collective
@@ -72,7 +73,7 @@ class Totals(NamedTuple):
     weight: float
     loss: Tensor | float  # the sum of weight * loss, or of the losses if they are sums
     left_out: bool = False  # something that `wrap(totals=)` has counted is not in it
-    metrics: MetricSums | None = None
+    metrics: Sums | None = None
     evidence: Evidence | None = None  # of the weights that were read from losses
 
 
@@ -98,11 +99,11 @@ class WindowEnd(NamedTuple):
 class Peers:
     """The ranks that read their shares of the same data, and so end windows together."""
 
-    def __init__(self, group: Ranks | None) -> None:
+    def __init__(self, group: Ranks | None, *, ignores_other_processes: bool = False) -> None:
         self.group = group  # from wrap(group=)
         # Without a group the ranks are unknown until the first block of a distributed model.
         self.ranks = group if group is not None and group.size > 1 else None
-        self.ignores_other_processes = False  # for `check`, which one rank may call alone
+        self.ignores_other_processes = ignores_other_processes  # as `check` on one rank does
         self.named_totals, self._named_metrics = NamedNumbers(), NamedMetrics()
         self.updates = 0  # that this rank has made since the ranks last compared
         self.optimizer: weakref.ref[Any] | None = None  # that made the latest

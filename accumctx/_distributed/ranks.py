@@ -38,6 +38,7 @@ class Occasion(enum.IntEnum):
     WEIGHING_GATHERED_ROWS = 8
     ADDING_UP_TOTALS = 9
     FOLLOWING_A_BREAK = 10
+    EVALUATING = 11
 
 
 def device_types(group: Any) -> list[str]:
@@ -81,6 +82,10 @@ class Ranks:
         # Numbers that the host does not need, such as the loss, are added up where they are.
         on_both = device is not None and device.type in types and device.type != self.device.type
         self.accelerator = device if on_both else None
+
+    def seat(self) -> int:
+        """This rank's place among the members."""
+        return self.members.index(dist.get_rank())
 
     def gather(self, occasion: Occasion, record: Record) -> list[Record]:
         """Every rank's `record`, a named tuple of numbers, in rank order and as floats."""

@@ -13,7 +13,7 @@ def test_public_names():
     assert public(accumctx) == set(accumctx.__all__)
     assert " ".join(accumctx.__all__) == (
         "AccumulationError AccumulationLoader AccumulationWarning CheckReport GradientState "
-        "MicroBatch WindowSampler accumulate check wrap"
+        "Meter MicroBatch WindowSampler accumulate check evaluate wrap"
     )
     loader = wrap([1])
     for thing, names in [

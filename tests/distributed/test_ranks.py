@@ -8,6 +8,7 @@ from tests.distributed.cases import (
     chunks,
     ddp,
     ddp_faults,
+    evaluating,
     four,
     once,
     replicas,
@@ -64,6 +65,12 @@ def test_chunks(case):
 @pytest.mark.parametrize("case", some_need_fsdp(totals))
 def test_totals(case):
     assert_passes(totals, case, 2)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("case", some_need_fsdp(evaluating))
+def test_evaluating(case, ranks):
+    assert_passes(evaluating, case, ranks)
 
 
 @pytest.mark.parametrize("case", some_need_fsdp(four))

@@ -132,7 +132,7 @@ def test_the_default_weight_is_the_samples_and_in_mid_window_the_mean_is_so_far(
 ):
     def loss_fn(chunk):
         loss = sample_loss(model, chunk)
-        return loss, None, {"loss": loss}
+        return loss * len(chunk[0]) if reduction == "sum" else loss, None, {"loss": loss}
 
     model, loader, so_far = make_model(), wrap(make_loader(8, 3), 3), []
     for batch in loader:
@@ -273,7 +273,8 @@ def test_a_name_given_twice_in_a_block_raises_and_loses_nothing():
         ({"a": (1, 2, 3)}, TypeError, "must be a number"),
         ({"a": torch.ones(2)}, ValueError, r"shape \(2,\)"),
         ({"a": (1, torch.ones(2))}, ValueError, "weight of metrics"),
-        ({"a": (1, "2")}, TypeError, "weight of metrics"),
+        ({"a": (1, "2")}, ValueError, "must be a weight"),
+        ({"a": (1, [2])}, TypeError, "weight of metrics"),
         ({"a": (1, -1)}, ValueError, "0 or more"),
         ({"a": (1, math.nan)}, ValueError, "finite"),
         ({"a": (1, torch.tensor(math.inf))}, ValueError, "finite"),

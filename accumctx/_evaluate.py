@@ -1,0 +1,211 @@
+"""`evaluate`: a whole pass's numbers, with no trace left for the training around it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from ._arguments import as_metrics, as_parts, as_weight, one_number
+from ._batches.contents import checksum, owned
+from ._chunks.cutting import with_own_containers
+from ._chunks.snapshots import leaving_no_trace
+from ._data import END, Failure, Reader, Source, loaders, source_for
+from ._distributed.evaluation import Evaluators
+from ._distributed.peers import Peers
+from ._errors import AccumulationError
+from ._loader import AccumulationLoader
+from ._meter import LOSS, results
+from ._metrics import Metric, Sums, add_to, on_host
+from ._model import Model
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def evaluate(
+    model: nn.Module | Iterable[nn.Module | Tensor],
+    loss_fn: Callable[[Any, Any], tuple[Any, ...]],
+    loader: Iterable[Any],
+    *,
+    group: ProcessGroup | None = None,
+) -> dict[str, Any]:
+    """The loss and the metrics that all of `loader` would give as one batch.
+
+    It runs in eval mode and under `no_grad`, and may be called anywhere in a window.
+
+    >>> def loss_fn(model, x):
+    ...     return model(x).mean(), None, {"largest": (x.max(), "max")}
+    >>> evaluate(nn.Identity(), loss_fn, torch.arange(5.0).split(4))
+    {'loss': 2.0, 'largest': 4.0}
+
+    Args:
+        model: As for `accumulate`. Under DDP or FSDP, all its ranks must make the call.
+        loss_fn: `loss_fn(model, batch)` returns `(loss, weight)` or `(loss, weight, metrics)`. A
+            weight of None means the batch's samples. A metric may also be `(rows, "cat")`.
+        loader: Any iterable, wrapped or not. On several ranks, this rank's share.
+        group: The ranks, where neither the model nor the loader reveals them.
+    """
+    if isinstance(loader, AccumulationLoader):
+        source, peers = loader._source, loader._run.peers
+    else:
+        source, peers = source_for(loader), Peers(None)
+    parts = Model(as_parts(model), None, 0, Peers(None, ignores_other_processes=True))
+    parts.history.first_snapshot = -1  # so that no large buffer is copied
+    ranks = Evaluators(
+        parts.modules, parts.devices(), group, peers, loaders.shares_of(source.loader)
+    )
+
+    share = _Share()
+    with leaving_no_trace(parts), ExitStack() as undo:
+        _switch_to_evaluation(parts, undo)
+        ranks.prepare(undo)
+        try:
+            for batch, samples in _batches(source, ranks, share, undo):
+                result = loss_fn(model, batch)
+                if samples is not None:
+                    share.add(result, samples)
+        except Exception:
+            ranks.give_up()
+            raise
+    share.sums = on_host(share.sums)  # which also waits for the rows' copies
+
+    all_shares: list[_Share] = ranks.exchange(share)
+    # Ranks that have all read the whole set would count each sample once for each of them.
+    if share.first_batch and len({(each.first_batch, each.batches) for each in all_shares}) == 1:
+        all_shares = all_shares[:1]
+    return _results(all_shares)
+
+
+def _switch_to_evaluation(model: Model, undo: ExitStack) -> None:
+    def restore(modes: list[tuple[nn.Module, bool]]) -> None:
+        for module, mode in modes:  # by the method, in which LoRA may merge its weights
+            if module.training != mode:
+                module.train(mode)
+
+    undo.callback(restore, [(module, module.training) for module in model.modules])
+    for root in model.roots:
+        root.eval()
+    undo.enter_context(torch.no_grad())
+    # An enclosing autocast would keep casts that have no graph, for training to use.
+    undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+    torch.set_autocast_cache_enabled(False)
+
+
+def _batches(
+    source: Source, ranks: Evaluators, share: _Share, undo: ExitStack
+) -> Iterator[tuple[Any, int | str | None]]:
+    """Each with its samples, or why they cannot be counted. None marks one that counts nothing."""
+    loader, spare = source.loader, END
+    undo.callback(loaders.restore_randomness, loader, loaders.generator_states(loader))
+    undo.enter_context(loaders.at_epochs(loader, loaders.sampler_epochs(loader)))
+    reader = source.open(None)
+    undo.callback(source.close, reader)
+    if reader.repeats is not None and reader.repeats.refusal is not None:
+        raise AccumulationError(reader.repeats.refusal)
+    while True:
+        if type(batch := reader.take()) is Failure:
+            raise batch.release()
+        if spare is END and batch is not END and ranks.are_several:
+            spare = owned(batch)
+            share.first_batch = checksum(batch) if loaders.has_default_sampler(loader) else 0
+        if not ranks.go_on(has_batch=batch is not END, has_spare=spare is not END):
+            return
+        if batch is not END and not reader.is_filler:
+            yield batch, _count(source, batch, reader)
+        elif ranks.meet_in_forward:
+            yield owned(spare), None
+
+
+def _count(source: Source, batch: Any, reader: Reader) -> int | str:
+    with suppress(Exception):  # a loss_fn that gives its own weights must not be stopped
+        return source.count(batch, reader)
+    return "it cannot be looked into"
+
+
+@dataclass
+class _Share:
+    """What one rank has found."""
+
+    sums: Sums = field(default_factory=dict)
+    rows: dict[str, list[Any]] = field(default_factory=dict)  # each batch's, by name
+    batches: int = 0
+    first_batch: int = 0  # a checksum, where the ranks may have read the same data
+
+    def add(self, result: Any, samples: int | str) -> None:
+        if not isinstance(result, tuple) or len(result) not in (2, 3):
+            raise TypeError(
+                "loss_fn must return (loss, weight) or (loss, weight, metrics), as without a graph "
+                "the loss does not show what it is the mean of. Give that as the weight, such as "
+                f"(labels != -100).sum(), or None for the batch's samples. Got {result!r}."
+            )
+        loss, weight, given = (*result, None)[:3]
+        if weight is None and isinstance(samples, str):
+            raise AccumulationError(
+                f"The samples in this batch cannot be counted: {samples}. Have loss_fn return "
+                "their number as the weight, in place of None."
+            )
+        weight = one_number("weight", samples if weight is None else weight)
+        weight = weight if isinstance(weight, Tensor) else as_weight(weight)
+
+        rows = {}
+        if isinstance(given, Mapping):
+            rows = {name: each[0] for name, each in given.items() if _is_cat(each)}
+            given = {name: each for name, each in given.items() if name not in rows}
+        metrics = {} if given is None else as_metrics(given, torch.float32)
+        for name, each in rows.items():
+            self.rows.setdefault(name, []).append(_copied_to_host(name, each))
+            # A number on the rows' device, so that reading the sums waits for that copy.
+            mark = each.new_zeros((), dtype=torch.float32) if _is_on_device(each) else 0.0
+            metrics[name] = Metric(mark, None, torch.float32, "cat")
+        metrics[LOSS] = Metric(one_number("loss", loss), None, torch.float32)
+        add_to(self.sums, {name: metric.as_sum(weight) for name, metric in metrics.items()})
+        self.batches += 1
+
+
+def _is_cat(metric: Any) -> bool:
+    return isinstance(metric, tuple) and [*map(type, metric[1:])] == [str] and metric[1] == "cat"
+
+
+def _is_on_device(rows: Any) -> bool:
+    return isinstance(rows, Tensor) and not rows.is_cpu
+
+
+def _copied_to_host(name: str, rows: Any) -> Tensor | list[Any]:
+    if isinstance(rows, Tensor) and rows.dim():
+        return rows.detach().to("cpu", non_blocking=True, copy=True)
+    if not isinstance(rows, (list, tuple)):
+        raise TypeError(
+            f'The "cat" metric {name!r} must be a tensor or a list with a row for each sample, '
+            f"got {rows!r}."
+        )
+    return [with_own_containers(row, lambda tensor: tensor.to("cpu", copy=True)) for row in rows]
+
+
+def _results(shares: list[_Share]) -> dict[str, Any]:
+    if not any(share.batches for share in shares):
+        raise ValueError(
+            "The loader is empty, so there is nothing to evaluate. A generator can be read only "
+            "once, and drop_last=True leaves nothing of a set that is smaller than a batch."
+        )
+    sums: Sums = {}
+    for share in shares:
+        add_to(sums, share.sums)
+    if not sums[LOSS].weight:
+        del sums[LOSS]
+    found: dict[str, Any] = results(sums)
+    for name in (name for name, each in sums.items() if each.kind == "cat"):
+        parts = [part for share in shares for part in share.rows.get(name, ())]
+        forms = {part.shape[1:] if isinstance(part, Tensor) else list for part in parts}
+        if len(forms) > 1:
+            raise ValueError(
+                f'The rows of the "cat" metric {name!r} differ in shape between batches, so they '
+                "cannot be joined. Pad them alike, or always give them as a list: list(rows)."
+            )
+        found[name] = [*itertools.chain(*parts)] if list in forms else torch.cat(parts)
+    return found
