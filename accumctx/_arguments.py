@@ -14,11 +14,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ._batches import is_array
 from ._errors import AccumulationError
-from ._metrics import Metric
+from ._metrics import Metric, one_number
 from ._model import Model, Part
-from ._torch import HALVES, whole
+from ._torch import HALVES
 from ._window import Options
 
 DETACHED = (
@@ -65,18 +64,8 @@ def as_weight(weight: Any) -> float:
             "big batch's. If it is a second loss, add the two up. If the loss is divided by it, "
             "divide by weight.detach() and pass that."
         )
-    value: Any = weight.item() if type(weight) is Tensor and not weight.ndim else weight
-    if type(value) is not int and type(value) is not float:
-        if is_array(value):
-            if math.prod(value.shape) != 1:
-                raise ValueError(
-                    f"weight must be one number, got shape {tuple(value.shape)}. Pass the total "
-                    "that the loss was averaged over, such as weight=mask.sum()."
-                )
-            value = whole(value).item()  # a DTensor's own item() is this rank's share
-        if not isinstance(value, numbers.Real):
-            raise TypeError(f"weight must be a number or a one-element tensor, got {weight!r}.")
-    number = float(value)
+    value = weight.item() if type(weight) is Tensor and not weight.ndim else weight
+    number = float(value if type(value) in (int, float) else one_number("weight", value))
     if not 0 <= number < math.inf:
         raise ValueError(
             f"weight must be finite and 0 or more, got {value!r}. Pass the count that the loss "
@@ -151,21 +140,6 @@ def _as_metric(name: str, given: Any, loss_dtype: torch.dtype) -> Metric:
                 "Pass the count that its mean was taken over."
             )
     return Metric(value, weight, dtype, kind or "mean")
-
-
-def one_number(what: str, value: Any) -> float | Tensor:
-    """A float, unless reading it would make the host wait for a device."""
-    if is_array(value):
-        if math.prod(value.shape) != 1:
-            raise ValueError(f"{what} must be one number, got shape {tuple(value.shape)}.")
-        if isinstance(value, Tensor):
-            value = whole(value.detach()).reshape(())
-            if not value.is_cpu:
-                return cast(Tensor, value)
-        value = value.item()
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{what} must be a number or a one-element tensor, got {value!r}.")
-    return float(value)
 
 
 def as_chunk_result(result: Any) -> tuple[Tensor, float | None, dict[str, Metric]]:

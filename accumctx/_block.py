@@ -96,7 +96,7 @@ def accumulate(
     if scaler is not None or sync_every_batch is not None or sum_dtype is not None:
         options = as_options(scaler, sync_every_batch, sum_dtype)
     if is_dynamo_compiling():
-        block: MicroBatch = _outside_graphs(_uncompiled_block)(model, loader, options)
+        block: MicroBatch = _outside_graphs(lambda: _uncompiled_class()(model, loader, options))()
         return block
     return MicroBatch(model, loader, options)
 
@@ -258,6 +258,8 @@ class MicroBatch:
             # A further loss shares the first one's weight.
             amount = float(samples or counted is None) if self._weight is None else self._weight
 
+        if not is_first:
+            blocks.check_not_relayed(window, loss, self._run.outsiders)
         term = Term(loss, amount, how, is_given, turn.closing, turn.to_come, is_first)
         term.retain_graph, term.inputs, term.metrics = retain_graph, leaves, checked
         if not is_given and (amount if is_first else self._was_read or how == "sum"):
@@ -312,7 +314,7 @@ class MicroBatch:
     def _check_before(self, term: Term, turn: Turn, window: Window) -> None:
         if not term.is_first:
             assert self._weight is not None
-            blocks.check_further_backward(window, term, self._weight, self._run.outsiders)
+            blocks.check_further_backward(window, term, self._weight)
         elif window.closed_on is turn:
             raise AccumulationError(blocks.STEPPED_FIRST)
         if term.metrics:
@@ -540,10 +542,6 @@ class MicroBatch:
             f"sync_gradients={self.sync_gradients}, window_weight={self.window_weight:g}, "
             f"updated={self.updated})"
         )
-
-
-def _uncompiled_block(model: Any, loader: AccumulationLoader[Any], options: Options) -> Any:
-    return _uncompiled_class()(model, loader, options)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ._arguments import as_metrics, as_parts, as_weight, one_number
+from ._arguments import as_metrics, as_parts, as_weight
 from ._batches.contents import checksum, owned
 from ._chunks.cutting import with_own_containers
 from ._chunks.snapshots import leaving_no_trace
@@ -21,7 +21,7 @@ from ._distributed.peers import Peers
 from ._errors import AccumulationError
 from ._loader import AccumulationLoader
 from ._meter import LOSS, results
-from ._metrics import Metric, Sums, add_to, on_host
+from ._metrics import Metric, Sums, add_to, on_host, one_number
 from ._model import Model
 
 if TYPE_CHECKING:
@@ -57,25 +57,25 @@ def evaluate(
         source, peers = source_for(loader), Peers(None)
     parts = Model(as_parts(model), None, 0, Peers(None, ignores_other_processes=True))
     parts.history.first_snapshot = -1  # so that no large buffer is copied
-    ranks = Evaluators(
+    evaluators = Evaluators(
         parts.modules, parts.devices(), group, peers, loaders.shares_of(source.loader)
     )
 
     share = _Share()
     with leaving_no_trace(parts), ExitStack() as undo:
         _switch_to_evaluation(parts, undo)
-        ranks.prepare(undo)
+        evaluators.prepare(undo)
         try:
-            for batch, samples in _batches(source, ranks, share, undo):
+            for batch, samples in _batches(source, evaluators, share, undo):
                 result = loss_fn(model, batch)
                 if samples is not None:
                     share.add(result, samples)
         except Exception:
-            ranks.give_up()
+            evaluators.give_up()
             raise
     share.sums = on_host(share.sums)  # which also waits for the rows' copies
 
-    all_shares: list[_Share] = ranks.exchange(share)
+    all_shares = [share] if evaluators.ranks is None else evaluators.ranks.exchange(share)
     # Ranks that have all read the whole set would count each sample once for each of them.
     if share.first_batch and len({(each.first_batch, each.batches) for each in all_shares}) == 1:
         all_shares = all_shares[:1]
@@ -98,7 +98,7 @@ def _switch_to_evaluation(model: Model, undo: ExitStack) -> None:
 
 
 def _batches(
-    source: Source, ranks: Evaluators, share: _Share, undo: ExitStack
+    source: Source, evaluators: Evaluators, share: _Share, undo: ExitStack
 ) -> Iterator[tuple[Any, int | str | None]]:
     """Each with its samples, or why they cannot be counted. None marks one that counts nothing."""
     loader, spare = source.loader, END
@@ -111,14 +111,14 @@ def _batches(
     while True:
         if type(batch := reader.take()) is Failure:
             raise batch.release()
-        if spare is END and batch is not END and ranks.are_several:
+        if spare is END and batch is not END and evaluators.ranks is not None:
             spare = owned(batch)
             share.first_batch = checksum(batch) if loaders.has_default_sampler(loader) else 0
-        if not ranks.go_on(has_batch=batch is not END, has_spare=spare is not END):
+        if not evaluators.go_on(has_batch=batch is not END, has_spare=spare is not END):
             return
         if batch is not END and not reader.is_filler:
             yield batch, _count(source, batch, reader)
-        elif ranks.meet_in_forward:
+        elif evaluators.meet_in_forward:
             yield owned(spare), None
 
 

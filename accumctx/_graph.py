@@ -79,6 +79,15 @@ def constant_of(node: Any) -> Any:
     return constant
 
 
+def last_factor(loss: Tensor, *, summed: bool = False) -> Any:
+    """The constant `c`, if `loss` is `x * c` or, with `summed`, `(x * c).sum()`."""
+    node: Any = loss.grad_fn
+    if summed and kind_of(node) == "Sum":
+        node = node.next_functions[0][0]
+    is_scaled = type(node).__name__ == "MulBackward0" and node.next_functions[1][0] is None
+    return saved(node, "other") if is_scaled else None
+
+
 def reduced_dims(node: Any, rank: int) -> list[int]:
     """The dimensions that a reduction takes from an input of this rank."""
     dims = getattr(node, "_saved_dim", None)

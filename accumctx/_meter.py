@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ._arguments import one_number
 from ._block import MicroBatch
-from ._metrics import Metric, Sum, Sums, add_to, on_host
+from ._metrics import Metric, Sum, Sums, add_to, on_host, one_number
 
 FORMAT = 1
 LOSS = "\0loss"  # no metric's name, as one that is called "loss" replaces it

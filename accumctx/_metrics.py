@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+
+from ._batches import is_array
+from ._torch import whole
 
 Number = float | Tensor  # a tensor only if it is on a device
 NEUTRAL = {"mean": 0, "sum": 0, "max": -math.inf, "min": math.inf, "cat": 0}  # by kind
@@ -104,6 +108,24 @@ def weighed(metrics: Mapping[str, Metric], factor: float) -> dict[str, Metric]:
         name: each if each.weight is None else each._replace(weight=factor and each.weight * factor)
         for name, each in metrics.items()
     }
+
+
+def one_number(what: str, value: Any) -> float | Tensor:
+    """A float, unless reading it would make the host wait for a device."""
+    if is_array(value):
+        if math.prod(value.shape) != 1:
+            raise ValueError(
+                f"{what} must be one number, got shape {tuple(value.shape)}. Take a value's mean, "
+                "and for a weight the total that it is over, such as weight=mask.sum()."
+            )
+        if isinstance(value, Tensor):
+            value = whole(value.detach()).reshape(())
+            if not value.is_cpu:
+                return cast(Tensor, value)
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be a number or a one-element tensor, got {value!r}.")
+    return float(value)
 
 
 def _widened(number: Number) -> Number:

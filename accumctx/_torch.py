@@ -156,17 +156,6 @@ def uncompiled() -> contextlib.AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if has_compiler else contextlib.nullcontext()
 
 
-def last_factor(loss: Tensor, *, summed: bool = False) -> Tensor | None:
-    """The constant `c`, if `loss` is `x * c` or, with `summed`, `(x * c).sum()`."""
-    node: Any = loss.grad_fn
-    if summed and type(node).__name__ == "SumBackward0":
-        node = node.next_functions[0][0]
-    if type(node).__name__ != "MulBackward0" or node.next_functions[1][0] is not None:
-        return None
-    factor: Tensor | None = getattr(node, "_saved_other", None)
-    return factor if isinstance(factor, Tensor) else None
-
-
 # Gradients, which may be sparse or sharded
 
 

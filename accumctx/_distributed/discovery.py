@@ -66,37 +66,25 @@ def _refuse_unknown_wrappers(
     modules: list[nn.Module], adapters: list[Adapter], has_group: bool
 ) -> None:
     sharded = {id(m) for each in adapters if isinstance(each, FSDPAdapter) for m in each.modules}
+    known = sharded | {id(m) for m in modules if isinstance(m, DistributedDataParallel)}
     for module in modules:
-        if id(module) in sharded or isinstance(module, DistributedDataParallel):
+        kind = type(module)
+        library = kind.__module__.partition(".")[0]
+        is_theirs = library in _KNOWN_LIBRARIES
+        has_switch = hasattr(kind, "no_sync") or hasattr(kind, "set_requires_gradient_sync")
+        # By custom a wrapper keeps what it wraps in `.module`.
+        has_inner = "module" in dict(module.named_children())
+        is_suspect = is_theirs or not (adapters or has_group or library == "torch")
+        if id(module) in known or not (has_switch or (has_inner and is_suspect)):
             continue
-        if _looks_like_a_wrapper(module, ranks_known=bool(adapters) or has_group):
-            if _only_holds_known_wrappers(module, sharded):
-                continue
+        # A task object of the loop's own may hold a DDP, and forward `no_sync()` to it.
+        if is_theirs or library == "torch" or known.isdisjoint(map(id, module.modules())):
             raise AccumulationError(
-                f"{type(module).__name__} looks like a distributed wrapper that accumctx does not "
-                "know, so it can neither time its gradient reductions nor weight them. Use "
+                f"{kind.__name__} looks like a distributed wrapper that accumctx does not know, so "
+                "it can neither time its gradient reductions nor weight them. Use "
                 "DistributedDataParallel or fully_shard (FSDP2). If it is a plain module, pass "
                 "what is inside it to accumulate()."
             )
-
-
-def _only_holds_known_wrappers(module: nn.Module, sharded: set[int]) -> bool:
-    """As does a task object that holds a DDP, and forwards `no_sync()` to it."""
-    if type(module).__module__.partition(".")[0] in {"torch", *_KNOWN_LIBRARIES}:
-        return False
-    inner = module.modules()
-    return any(id(m) in sharded or isinstance(m, DistributedDataParallel) for m in inner)
-
-
-def _looks_like_a_wrapper(module: nn.Module, *, ranks_known: bool) -> bool:
-    kind = type(module)
-    if hasattr(kind, "no_sync") or hasattr(kind, "set_requires_gradient_sync"):
-        return True
-    # By custom a wrapper keeps what it wraps in `.module`.
-    if "module" not in dict(module.named_children()):
-        return False
-    library = kind.__module__.partition(".")[0]
-    return library in _KNOWN_LIBRARIES or not (ranks_known or library == "torch")
 
 
 def _refuse_parts(params: list[Tensor], group: Ranks | None) -> None:

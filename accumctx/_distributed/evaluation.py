@@ -48,9 +48,8 @@ class Evaluators:
                 "group=dist.group.WORLD, or the data-parallel group. For one rank to evaluate "
                 "alone, pass a group that has only that rank."
             )
-        self._ranks = ranks if ranks is not None and ranks.size > 1 else None
-        self.are_several = self._ranks is not None
-        self.meet_in_forward = self.are_several and self._fsdp is not None
+        self.ranks = ranks if ranks is not None and ranks.size > 1 else None
+        self.meet_in_forward = self.ranks is not None and self._fsdp is not None
         self._has_stopped = False  # by an error that all ranks know of
 
     def prepare(self, undo: ExitStack) -> None:
@@ -63,48 +62,39 @@ class Evaluators:
                 setattr, ddp, "require_forward_param_sync", ddp.require_forward_param_sync
             )
             ddp.require_forward_param_sync = False
-        if self._ranks is not None:
+        if self.ranks is not None:
             self._vote(has_batch=True, has_spare=True)  # or a missing rank would go unnoticed
             if buffers := [buffer for ddp in self._ddps for buffer in ddp.modules_buffers]:
                 undo.callback(SavedValues(buffers).restore)
-                GroupAdapter([], self._ranks).copy_from_first_rank(buffers)
+                GroupAdapter([], self.ranks).copy_from_first_rank(buffers)
 
     def go_on(self, *, has_batch: bool, has_spare: bool) -> bool:
         """Whether this rank is to take another batch. Under FSDP it must if any other does."""
-        if self.meet_in_forward or (self.are_several and not has_batch):
+        if self.meet_in_forward or (self.ranks is not None and not has_batch):
             return self._vote(has_batch=has_batch, has_spare=has_spare)
         return has_batch
 
     def give_up(self) -> None:
         """Make the other ranks raise where they wait for this one."""
-        if self.are_several and not self._has_stopped:
+        if self.ranks is not None and not self._has_stopped:
             with suppress(AccumulationError):  # this rank has a better one to raise
                 self._vote(has_batch=False, has_spare=True, has_failed=True)
 
     def _vote(self, *, has_batch: bool, has_spare: bool, has_failed: bool = False) -> bool:
-        assert self._ranks is not None
+        assert self.ranks is not None
         self._has_stopped = True
-        rows = self._ranks.gather_numbers(Occasion.EVALUATING, [has_batch, has_spare, has_failed])
+        rows = self.ranks.gather_numbers(Occasion.EVALUATING, [has_batch, has_spare, has_failed])
         batches, spares, failures = zip(*rows, strict=True)
         if any(failures):
             raise AccumulationError(
-                f"Rank {self._ranks.members[failures.index(True)]} raised an error in evaluate(). "
+                f"Rank {self.ranks.members[failures.index(True)]} raised an error in evaluate(). "
                 "That rank's error gives the cause."
             )
         if any(batches) and not all(spares):
             raise AccumulationError(
-                f"Rank {self._ranks.members[spares.index(False)]} has no batch to evaluate, but "
+                f"Rank {self.ranks.members[spares.index(False)]} has no batch to evaluate, but "
                 "under FSDP every rank must run the model. Share the set out with a "
                 "DistributedSampler or a WindowSampler, whose repeats evaluate() leaves out."
             )
         self._has_stopped = False
         return any(batches)
-
-    def exchange(self, own: Any) -> list[Any]:
-        """Every rank's findings, in rank order."""
-        found = [(world()[0], own)]
-        for group in () if self._ranks is None else self._ranks.groups:
-            parts: list[Any] = [None] * group.size()
-            dist.all_gather_object(parts, found, group)
-            found = [each for part in parts for each in part]
-        return [findings for _, findings in sorted(found, key=lambda each: each[0])]

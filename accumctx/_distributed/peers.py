@@ -16,7 +16,7 @@ from .._errors import AccumulationError
 from .._metrics import Sums
 from .._tally import Evidence, merged
 from .._torch import rate_of, world
-from .named import NO_METRICS, NamedMetrics, NamedNumbers
+from .named import NamedMetrics, NamedNumbers
 from .ranks import SAME_PLACE, SAME_STEPS, Occasion, Ranks
 
 _STREAM = -1  # stands for a length of None in a collective
@@ -88,7 +88,7 @@ class WindowEnd(NamedTuple):
     lost: Lost = Lost.NO
     left_out: bool = False
     weighing: Weighing = Weighing.UNDECIDED
-    metrics_code: int = NO_METRICS
+    metrics_code: int = 0
     updates: int = 0
     rate: float = 0.0
     weight: float = 0.0

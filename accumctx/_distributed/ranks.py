@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import itertools
+import pickle
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -39,6 +41,7 @@ class Occasion(enum.IntEnum):
     ADDING_UP_TOTALS = 9
     FOLLOWING_A_BREAK = 10
     EVALUATING = 11
+    EXCHANGING = 12
 
 
 def device_types(group: Any) -> list[str]:
@@ -126,6 +129,16 @@ class Ranks:
                 "ranks or none, and skip a batch with micro.backward(loss, weight=0)."
             )
         return [row[2 : 2 + len(values)] for row in rows]
+
+    def exchange(self, own: Any) -> list[Any]:
+        """Every rank's object. torch's own way needs NumPy, and a current device."""
+        data, seat = bytearray(pickle.dumps(own)), self.seat()
+        sizes = self.gather_number(Occasion.EXCHANGING, len(data))
+        ends = [*itertools.accumulate(map(int, sizes), initial=0)]
+        received = bytearray(ends[seat]) + data + bytearray(ends[-1] - ends[seat + 1])
+        view = torch.frombuffer(received, dtype=torch.uint8)
+        view.copy_(self.add_up(view.to(self.device)))
+        return [pickle.loads(received[start:end]) for start, end in itertools.pairwise(ends)]
 
     def agree(self, values: Iterable[float], what: str, remedy: str) -> None:
         """Raise on every rank unless all have the same value."""

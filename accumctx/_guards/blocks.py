@@ -9,9 +9,10 @@ from torch import Tensor
 from .._data import PlannedSource
 from .._distributed import Reduced
 from .._errors import AccumulationError
+from .._graph import last_factor
 from .._model import Model
 from .._passes import Pass, Turn
-from .._torch import last_factor, world
+from .._torch import world
 from .._watches import Outsiders
 from .._window import Options, Term, Window
 from .gradients import fail
@@ -123,9 +124,7 @@ def check_weighing(window: Window, term: Term) -> None:
         )
 
 
-def check_further_backward(
-    window: Window, term: Term, first_weight: float | Tensor, outsiders: Outsiders
-) -> None:
+def check_further_backward(window: Window, term: Term, first_weight: float | Tensor) -> None:
     if any(adapter.reduces_one_backward for adapter in window.model.replicas.adapters):
         raise AccumulationError(
             "DDP reduces only the first backward after a forward, so a second would leave the "
@@ -143,7 +142,10 @@ def check_further_backward(
             "This window has been unscaled or stepped, so a further loss would be lost or wrongly "
             "scaled. Call micro.backward() for every loss before micro.unscale() and micro.step()."
         )
-    if outsiders.notes.given and id(last_factor(term.loss, summed=True)) in outsiders.notes.given:
+
+
+def check_not_relayed(window: Window, loss: Tensor, outsiders: Outsiders) -> None:
+    if id(last_factor(loss, summed=True)) in outsiders.notes.given:
         fail(
             window,
             "This loss hands on a gradient that micro.backward has weighted already, so it would "

@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 
 from .._distributed.peers import Lost
 from .._errors import AccumulationError
+from .._graph import last_factor
 from .._model import Model
 from .._passes import Turn
 from .._scalers import as_scaler_knows_it
-from .._torch import has_values, instances_of, is_dtensor, last_factor, overflow_flags
+from .._torch import has_values, instances_of, is_dtensor, overflow_flags
 from .._watches import LateBackward, Sizes, changes, ratios, reached
 from .._window import Window
 
