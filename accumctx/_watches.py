@@ -132,6 +132,7 @@ class Outsiders:
     def __init__(self) -> None:
         self._hooks: Any = WeakIdKeyDictionary()
         self.notes = _Notes()
+        weakref.finalize(self, _remove_hooks, self._hooks).atexit = False
 
     def watch(self, tensors: Iterable[Any], *, but: Container[int]) -> None:
         for tensor in tensors:
@@ -147,9 +148,10 @@ class Outsiders:
             p for ref, count in counts.values() if (p := ref()) is not None and p._version != count
         ]
 
-    def __del__(self) -> None:
-        for hook in list(self._hooks.values()):
-            hook.remove()
+
+def _remove_hooks(hooks: Any) -> None:
+    for hook in list(hooks.values()):
+        hook.remove()
 
 
 class _Notes:
