@@ -63,13 +63,12 @@ def check(
     """
     # These rest on private parts of torch. If one of those moves, only `check` should fail.
     from .diagnosis import explain, refusal_of, split_error, tolerance_for
-    from .trials import Trial, frozen_base
+    from .trials import Trial, base_saved_on_host
 
     size, items = integer("batch_size", batch_size), _as_list(samples)
     micro_batches = [items[start : start + size] for start in range(0, len(items), size)]
     trial = Trial(_checked(model), loss_fn, micro_batches, collate_fn or default_collate)
-    with frozen_base(trial.model, lambda base: replace(trial, base=base).whole()) as base:
-        trial = replace(trial, base=base)
+    with base_saved_on_host(trial.model):
         refusal = refusal_of(trial)
         trial = replace(trial, counts_samples=bool(refusal))
         error, tolerance = split_error(trial), tolerance_for(trial)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._errors import AccumulationError
 from .._norms import BATCH_NORM_REMEDY, listed
 from .._tally import MESSAGES, Refusal
-from .trials import Trial, model_in_float64
+from .trials import Gradient, Trial, model_in_float64
 
 # Coarsest first. Each is well above what rounding gives a correct model with a short window.
 _TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4, torch.float64: 1e-9}
@@ -21,15 +21,20 @@ _NO_WEIGHT_HELPS = Refusal.SEVERAL_DENOMINATORS, Refusal.SUM_BESIDE_MEAN, Refusa
 _FIT_COORDINATES = 1 << 16  # of each micro-batch's gradient, kept for fitting weights
 
 
-def _distance(found: Tensor, wanted: Tensor) -> float:
-    """The norm of the difference, relative to that of `wanted`, which may be 0."""
-    gap = float((found - wanted).norm())
-    return gap / (float(wanted.norm()) or math.ulp(0))
+def _distance(found: Gradient, wanted: Gradient, scale: float = 1) -> float:
+    """The norm of `found / scale - wanted`, relative to that of `wanted`, which may be 0."""
+    pairs = zip(found, wanted, strict=True)
+    gap = math.hypot(*(float((a.double() / scale - b).norm()) for a, b in pairs))
+    return gap / (math.hypot(*(float(part.double().norm()) for part in wanted)) or math.ulp(0))
 
 
 def split_error(trial: Trial) -> float:
     """How far the accumulated gradient is from the big batch's."""
-    return _distance(trial.split(), trial.whole().gradient)
+    return _distance(trial.split()[0], trial.whole()[0])
+
+
+def _change_with_seed(trial: Trial, seed: int) -> float:
+    return _distance(replace(trial, seed=seed).whole()[0], trial.whole()[0])
 
 
 def tolerance_for(trial: Trial) -> float:
@@ -49,7 +54,7 @@ def _rounds_like_tf32(trial: Trial) -> bool:
     """
     if all(device.type == "cpu" for device in trial.devices):
         return False
-    rounding = _distance(trial.whole(scale=0.7).gradient, trial.whole().gradient)
+    rounding = _distance(trial.whole(scale=0.7)[0], trial.whole()[0], scale=0.7)
     return _TOLERANCES[torch.float32] / 10 < rounding < _TOLERANCES[torch.float16]
 
 
@@ -68,46 +73,44 @@ def refusal_of(trial: Trial) -> dict[str, str]:
 def explain(trial: Trial, tolerance: float) -> tuple[dict[str, str], str]:
     """Take the suspects out one at a time. Returns each cause's text, and what is unexplained."""
     causes: dict[str, str] = {}
-    gradient = trial.whole().gradient
-    if not (gradient.isfinite().all() and trial.split().isfinite().all()):
-        return _explain_nonfinite(gradient)
-    if _distance(trial.whole().gradient, gradient) > tolerance:
+    if not all(part.isfinite().all() for part in trial.whole()[0]):
+        return causes, "This cannot be explained: the big batch's own gradient is not finite."
+    if not all(part.isfinite().all() for part in trial.split()[0]):
+        causes["weight"] = (
+            "A micro-batch has a non-finite gradient though the big batch has not, as a mean over "
+            "nothing does. Return (loss, weight) with the count, so that such a batch weighs 0."
+        )
+        return causes, ""
+    if _change_with_seed(trial, trial.seed) > tolerance:
         return causes, (
             "This cannot be explained: the same batch and seed give a different gradient each "
             "time. Look for state that outlives a call, such as a counter, a queue or a generator."
         )
 
-    if _distance(replace(trial, seed=1).whole().gradient, gradient) > tolerance:
-        layers = listed(trial.observe().random_layers) or "Python's or NumPy's generator"
-        causes["randomness"] = (
-            f"Random draws ({layers}) fall differently on each split. The run is statistically "
-            "the same, and nothing needs fixing; to compare curves exactly, set dropout to 0."
-        )
+    seen = trial.observe()
+    if _change_with_seed(trial, 1) > tolerance:
+        causes["randomness"] = _on_randomness([*seen.random_layers])
     trial = replace(trial, pin_randomness=True)
-    reseeded = replace(trial, seed=1).whole().gradient
-    draws_are_pinned = _distance(reseeded, trial.whole().gradient) <= tolerance
-    error = split_error(trial)
+    draws_are_pinned, error = _change_with_seed(trial, 1) <= tolerance, split_error(trial)
 
-    if error > tolerance and (layers := listed([*trial.observe().batch_norms])):
+    if error > tolerance and seen.batch_norms:
         trial = replace(trial, freeze_norms=True)
         before, error = error, split_error(trial)
-        text = f"BatchNorm ({layers}) normalises each micro-batch by its own statistics. "
-        # A traced layer, for one, keeps its mode whatever we set.
-        unfrozen = trial.observe().batch_norms.values()
-        if error > tolerance and any(isinstance(each, torch.jit.ScriptModule) for each in unfrozen):
-            causes["batch_norm"] = text + BATCH_NORM_REMEDY
+        scripted = any(isinstance(n, torch.jit.ScriptModule) for n in seen.batch_norms.values())
+        if scripted or error <= tolerance or abs(before - error) > tolerance:
+            causes["batch_norm"] = (
+                f"BatchNorm ({listed([*seen.batch_norms])}) normalises each micro-batch by its own "
+                f"statistics. {BATCH_NORM_REMEDY}"
+            )
+        if scripted:
             return causes, "Compiled layers could not be frozen, so they may hide another cause."
-        if error <= tolerance or abs(before - error) > tolerance:
-            causes["batch_norm"] = text + BATCH_NORM_REMEDY
 
     if error > tolerance:  # a NaN, from draws held at a bad value, explains nothing
-        trial, precise_error = _more_precise(trial)
+        trial, precise_error, remedy = _more_precise(trial, tolerance)
         if precise_error <= tolerance or abs(error - precise_error) > max(tolerance, error / 4):
             causes["precision"] = (
                 f"Rounding: with more precision the error falls from {error:.1e} to "
-                f"{precise_error:.1e}. "
-                "For bf16 or fp16 parameters pass accumulate(..., sum_dtype=torch.float32); "
-                "otherwise compute the sensitive part of the model or the loss in a wider dtype."
+                f"{precise_error:.1e}. {remedy}"
             )
         if precise_error > tolerance:
             causes.update(_weight_or_coupling(trial, tolerance_for(trial)))
@@ -122,26 +125,31 @@ def explain(trial: Trial, tolerance: float) -> tuple[dict[str, str], str]:
     )
 
 
-def _explain_nonfinite(gradient: Tensor) -> tuple[dict[str, str], str]:
-    if gradient.isfinite().all():
-        text = (
-            "A micro-batch has a non-finite gradient though the big batch has not, as a mean over "
-            "nothing does. Return (loss, weight) with the count, so that such a batch weighs 0."
-        )
-        return {"weight": text}, ""
-    return {}, "This cannot be explained: the big batch's own gradient is not finite."
+def _on_randomness(drawn_in: list[str]) -> str:
+    """`drawn_in` names layers, or is "" for loss_fn. Python's and NumPy's draws are not seen."""
+    layers, remedies = [name for name in drawn_in if name], []
+    if layers:
+        remedies.append(f"set dropout to 0 ({listed(layers)})")
+    if "" in drawn_in or not layers:
+        remedies.append('draw the noise of loss_fn as in the recipe "The same noise at any split"')
+    return (
+        "Random draws fall differently on each split. The run is statistically the same, and "
+        f"nothing needs fixing; to compare curves exactly, {', and '.join(remedies)}."
+    )
 
 
-def _more_precise(trial: Trial) -> tuple[Trial, float]:
-    """The trial in float64 or, failing that, with gradients summed in float32; and its error."""
-    # The loss may fix a dtype, the model may not be copyable, or the device may have no float64.
-    with suppress(RuntimeError, TypeError):
-        wide = replace(trial, model=model_in_float64(trial.model, trial.base), double_inputs=True)
-        gradient = wide.whole().gradient
-        if gradient.any():  # else loss_fn ignores the model that it is given
-            return wide, _distance(wide.split(), gradient)
+def _more_precise(trial: Trial, tolerance: float) -> tuple[Trial, float, str]:
+    """The trial with float32 sums or, if that is not enough, in float64; its error; the remedy."""
     summed = replace(trial, sum_dtype=torch.float32)
-    return summed, split_error(summed)
+    if (error := split_error(summed)) > tolerance:
+        # The model may not be copyable, or the device or a fused kernel may have no float64.
+        with suppress(Exception):
+            wide = replace(trial, model=model_in_float64(trial.model), in_float64=True)
+            if any(part.any() for part in wide.whole()[0]):  # else loss_fn ignores its model
+                remedy = "Compute the sensitive part of the model or the loss in a wider dtype."
+                return wide, split_error(wide), remedy
+    remedy = "The window's sum is at fault, so pass accumulate(..., sum_dtype=torch.float32)."
+    return summed, error, remedy
 
 
 def _weight_or_coupling(trial: Trial, tolerance: float) -> dict[str, str]:
@@ -164,7 +172,7 @@ def _weight_or_coupling(trial: Trial, tolerance: float) -> dict[str, str]:
         }
     if is_sum:
         return {"weight": 'The loss is a sum. Pass micro.backward(loss, reduction="sum").'}
-    given = trial.weights()
+    given = trial.split()[1]
     used = ", ".join(f"{weight / (sum(given) or 1):.2f}" for weight in given[:6])
     needed = ", ".join(f"{abs(share):.2f}" for share in shares[:6].tolist())
     return {
@@ -177,14 +185,16 @@ def _weight_or_coupling(trial: Trial, tolerance: float) -> dict[str, str]:
 def _fit(trial: Trial, parts: list[list[Any]]) -> tuple[Tensor, float]:
     """The weights by which the parts' gradients and losses best give the whole's; the misfit."""
     gradient, loss = trial.whole()
-    kept = gradient.abs().topk(min(len(gradient), _FIT_COORDINATES)).indices
-    loss_unit = float(gradient[kept].norm()) / (abs(loss) or 1)
+    each = math.ceil(_FIT_COORDINATES / len(gradient))
+    kept = [part.abs().topk(min(len(part), each)).indices for part in gradient]
 
-    def column(part_gradient: Tensor, part_loss: float) -> Tensor:
-        values = torch.cat([part_gradient[kept], gradient.new_tensor([part_loss * loss_unit])])
-        return values.nan_to_num(0, 0, 0)  # a mean over nothing
+    def column(slices: Gradient, loss: float) -> Tensor:
+        values = [part[places].double() for part, places in zip(slices, kept, strict=True)]
+        values.append(values[0].new_tensor([loss]))
+        return torch.cat(values).nan_to_num(0, 0, 0)  # a mean over nothing
 
-    wanted = column(gradient, loss)
-    columns = torch.stack([column(*trial.whole(part)) for part in parts], dim=1)
-    shares = torch.linalg.lstsq(columns, wanted[:, None], driver="gelsd").solution[:, 0]
-    return shares, _distance(columns @ shares, wanted)
+    table = torch.stack([column(gradient, loss), *(column(*trial.whole(p)) for p in parts)], dim=1)
+    table[-1] *= table[:-1, 0].norm() / (abs(loss) or 1)  # the loss counts as much as the gradient
+    wanted, columns = table[:, :1], table[:, 1:]
+    shares = torch.linalg.lstsq(columns, wanted, driver="gelsd").solution
+    return shares[:, 0], _distance([columns @ shares], [wanted])

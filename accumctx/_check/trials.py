@@ -10,13 +10,13 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_any_only, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from .. import _randomness
 from .._arguments import as_weight
@@ -25,25 +25,12 @@ from .._buffers import SavedValues, writable
 from .._errors import AccumulationWarning
 from .._loader import wrap
 from .._norms import batch_norms
-from .._torch import BatchNorm, leaves_of
+from .._torch import BatchNorm, leaves_of, uncompiled
 
-Base = frozenset[Tensor]  # the parameters that must not be copied on their device
+# That of all trained parameters: on the host, in its own dtype, and in slices that can be widened.
+Gradient = list[Tensor]
+_SLICE = 1 << 20
 _DRAWS = ("rand", "normal", "uniform", "exponential")  # how those operators' names begin
-
-
-class Outcome(NamedTuple):
-    """What one batch gives in plain PyTorch."""
-
-    gradient: Tensor  # of all trained parameters, flat and in float64
-    loss: float
-
-
-class Observation(NamedTuple):
-    """What was seen in one forward of the big batch."""
-
-    dtypes: set[torch.dtype]
-    random_layers: list[str]
-    batch_norms: dict[str, nn.Module]  # those that used the batch's own statistics, by name
 
 
 @dataclass(frozen=True)
@@ -54,64 +41,50 @@ class Trial:
     loss_fn: Callable[[Any, Any], Any]
     micro_batches: list[list[Any]]  # the samples of each
     collate_fn: Callable[[list[Any]], Any]
-    base: Base = frozenset()
     seed: int = 0
     pin_randomness: bool = False  # this also resets buffers between micro-batches
-    freeze_norms: bool = False  # BatchNorm acts as in eval() mode
-    double_inputs: bool = False  # batches are cast to float64, and so is the base at each use
+    freeze_norms: bool = False  # BatchNorm acts as in eval() mode; needs `pin_randomness`
+    in_float64: bool = False  # for a model from `model_in_float64`; needs `pin_randomness`
     sum_dtype: torch.dtype | None = None
     counts_samples: bool = False  # for a loss that `backward` refuses to weigh
 
-    def whole(self, samples: list[Any] | None = None, *, scale: float = 1.0) -> Outcome:
-        """Run `samples`, or else all of them, as one batch in plain PyTorch.
+    def whole(self, samples: list[Any] | None = None, scale: float = 1) -> tuple[Gradient, float]:
+        """The gradient and loss of `samples`, or else all of them, as one batch in plain PyTorch.
 
-        The backward runs at `scale` times its size, which changes only how it rounds.
+        The backward runs at `scale` times its size.
         """
-        with self._conditions() as (compute, _):
-            loss = compute(self.samples if samples is None else samples)[0]
+        with self._conditions() as compute:
+            loss, _ = compute(self.collate_fn(self.samples if samples is None else [*samples]))
             (loss * scale).backward()  # type: ignore[no-untyped-call]
-            return Outcome(self._gradient() / scale, float(loss.detach()))
+            return self._gradient(), float(loss.detach())
 
-    def split(self) -> Tensor:
-        """The gradient through accumctx."""
-        return self._accumulate()[0]
-
-    def weights(self) -> list[float]:
-        """The weight that each micro-batch is given."""
-        return self._accumulate()[1]
-
-    def _accumulate(self) -> tuple[Tensor, list[float]]:
+    def split(self) -> tuple[Gradient, list[float]]:
+        """The gradient through accumctx, and the weight that each micro-batch was given."""
         loader, weights = wrap(self.micro_batches, len(self.micro_batches)), []
         run = loader._run
         run.peers.ignores_other_processes = True
-
-        def collate(samples: list[Any]) -> Any:
-            batch = self.collate_fn(samples)
-            assert run.training is not None
-            assert run.training.turn is not None
-            run.training.turn.samples = len(samples)  # as if the loader had yielded this batch
-            run.advice.keep_labels(run.training.turn, batch)
-            return batch
-
-        with replace(self, collate_fn=collate)._conditions() as (compute, _):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", AccumulationWarning)
-                for samples in loader:
-                    with accumulate(self.model, loader, sum_dtype=self.sum_dtype) as micro:
-                        loss, weight = compute(samples)
-                        is_counted = weight is None and self.counts_samples
-                        micro.backward(loss, len(samples) if is_counted else weight)
-                        weights.append(float(micro._weight or 0))
+        with self._conditions() as compute, warnings.catch_warnings():
+            warnings.simplefilter("ignore", AccumulationWarning)
+            for samples in loader:
+                with accumulate(self.model, loader, sum_dtype=self.sum_dtype) as micro:
+                    batch = self.collate_fn([*samples])
+                    turn: Any = run.training and run.training.turn
+                    turn.samples = len(samples)  # as if the loader had yielded this batch
+                    run.advice.keep_labels(turn, batch)
+                    loss, weight = compute(batch)
+                    is_counted = weight is None and self.counts_samples
+                    micro.backward(loss, len(samples) if is_counted else weight)
+                    weights.append(float(micro._weight or 0))
             return self._gradient(), weights
 
-    def observe(self) -> Observation:
+    def observe(self) -> Observer:
         """Watch a forward of the big batch."""
-        with self._conditions(observe=True) as (compute, observer), ExitStack() as hooks:
-            for name, module in self.model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
-                    observer.follow(module, name or type(module).__name__, hooks)
-            compute(self.samples)
-            return Observation(observer.dtypes, [*observer.random_layers], batch_norms(self.model))
+        observer = Observer()
+        with self._conditions() as compute, observer:
+            observer.follow(self.model)
+            compute(self.collate_fn(self.samples))
+            observer.batch_norms = batch_norms(self.model)  # only now, as loss_fn may call train()
+        return observer
 
     @property
     def samples(self) -> list[Any]:
@@ -121,24 +94,22 @@ class Trial:
     def devices(self) -> set[torch.device]:
         return {tensor.device for tensor in (*self.model.parameters(), *self.model.buffers())}
 
-    def _gradient(self) -> Tensor:
-        trained = [param for param in self.model.parameters() if param.requires_grad]
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
-        grads = [torch.view_as_real(g.resolve_conj()) if g.is_complex() else g for g in grads]
-        return torch.cat([grad.flatten().cpu().double() for grad in grads])
+    def _gradient(self) -> Gradient:
+        slices: Gradient = []
+        for param in self.model.parameters():
+            if param.requires_grad:
+                grad = torch.zeros_like(param) if param.grad is None else param.grad.to_dense()
+                grad = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
+                slices += torch.split(grad.cpu().flatten(), _SLICE)
+        return slices
 
     @contextmanager
-    def _conditions(
-        self, *, observe: bool = False
-    ) -> Iterator[tuple[Callable[[list[Any]], tuple[Tensor, float | None]], Observer]]:
+    def _conditions(self) -> Iterator[Callable[[Any], tuple[Tensor, float | None]]]:
         """Set the conditions up, and afterwards put back everything that a run can change."""
-        observer, devices = Observer(self.pin_randomness), self.devices
-        with ExitStack() as undo:
-            undo.enter_context(_randomness.forked(devices))
-            undo.enter_context(torch.enable_grad())
-            if self.freeze_norms:
-                _freeze_norms(self.model, undo)
-            reset_model = _remember(self.model, self.base)
+        devices = self.devices
+        # Code that the compiler meets under a dispatch mode would never be compiled again.
+        with uncompiled(), _randomness.forked(devices), torch.enable_grad(), ExitStack() as undo:
+            reset_model = _remember(self.model)
             undo.callback(reset_model)
             borrowed: set[Tensor] = set()
 
@@ -149,24 +120,22 @@ class Trial:
                     param.grad = None
                     borrowed.add(param)
 
-            def compute(samples: list[Any]) -> tuple[Tensor, float | None]:
+            def compute(batch: Any) -> tuple[Tensor, float | None]:
                 if self.pin_randomness:
                     _randomness.seed(self.seed, devices)
                     reset_model()
-                batch = self.collate_fn(list(samples))
-                if self.double_inputs:
-                    batch = batch_in_float64(batch)
+                if self.freeze_norms:
+                    _freeze_norms(self.model)
+                batch = doubled(batch) if self.in_float64 else batch
                 loss, weight = _unpack(self.loss_fn(self.model, batch))
                 borrow(leaves_of(loss))  # the loss may have parameters of its own
                 return loss, weight
 
             borrow(self.model.parameters())
             _randomness.seed(self.seed, devices)
-            if self.pin_randomness or observe:  # in backward too, where checkpoints draw again
-                undo.enter_context(observer)
-            if self.double_inputs and self.base:
-                undo.enter_context(WideBase(self.base))
-            yield compute, observer
+            if self.pin_randomness:  # in backward too, where checkpoints draw again
+                undo.enter_context(Observer(pin=True, widen=self.in_float64))
+            yield compute
 
 
 def _unpack(result: Any) -> tuple[Tensor, float | None]:
@@ -178,128 +147,106 @@ def _unpack(result: Any) -> tuple[Tensor, float | None]:
     return loss, None if weight is None else as_weight(weight)
 
 
-def _freeze_norms(model: nn.Module, undo: ExitStack) -> None:
-    for layer in batch_norms(model).values():
-        if isinstance(layer, torch.jit.ScriptModule):  # it takes no hooks
-            undo.callback(setattr, layer, "training", layer.training)
-            layer.training = False
+def _freeze_norms(model: nn.Module) -> None:
     for norm in model.modules():
         if isinstance(norm, BatchNorm):
             # In a hook, as loss_fn may call train().
-            hook = norm.register_forward_pre_hook(lambda norm, _: setattr(norm, "training", False))
-            undo.callback(hook.remove)
+            norm.register_forward_pre_hook(lambda norm, _: setattr(norm, "training", False))
             if norm.running_mean is None:  # it would use the batch's statistics in eval mode too
-                like = next(model.parameters())
-                for name, value in (("running_mean", 0.0), ("running_var", 1.0)):
-                    undo.callback(setattr, norm, name, None)
-                    setattr(norm, name, like.new_full((norm.num_features,), value))
+                norm.running_mean = next(model.parameters()).new_zeros(norm.num_features)
+                norm.running_var = norm.running_mean + 1
 
 
-# Putting the model back as it was
+def _remember(model: nn.Module) -> Callable[[], None]:
+    """Returns a function that undoes what has changed since this call, but for the frozen base.
 
-
-def _remember(model: nn.Module, base: Base) -> Callable[[], None]:
-    """Returns a function that undoes whatever forwards have changed since this call.
-
-    That covers parameters, buffers, and attributes such as the mode or a cached table's length.
-    The values of `base` are left out.
+    That covers parameters, buffers, hooks, and attributes such as the mode or a table's length.
     """
-    modes = [(module, module.training) for module in model.modules()]
-    # A module registers its buffers and layers in dicts among its attributes.
+    # A module registers its buffers, layers and hooks in dicts among its attributes.
     registries = [
         (registry, registry.copy())
         for module in model.modules()
         for registry in (vars(module), *vars(module).values())
         if type(registry) in (dict, OrderedDict, set)
     ]
-    tensors = [
-        (module, name, tensor)
-        for module in model.modules()
-        for name, tensor in (
-            *module.named_buffers(recurse=False),
-            *module.named_parameters(recurse=False),
-        )
-    ]
-    values = SavedValues(
-        tensor for _, _, tensor in tensors if tensor.layout is torch.strided and tensor not in base
-    )
+    base, tensors = frozen_base(model), (*model.parameters(), *model.buffers())
+    values = SavedValues(t for t in tensors if t.layout is torch.strided and t not in base)
 
     def reset() -> None:
         for registry, saved in registries:
             registry.clear()
             registry.update(saved)
-        for module, training in modes:
-            module.training = training  # a scripted module keeps it elsewhere
-        for module, name, tensor in tensors:
-            setattr(module, name, tensor)
         values.restore()
 
     return reset
 
 
+def frozen_base(model: nn.Module) -> set[Tensor]:
+    """The frozen parameters on accelerators. Under LoRA there is no room there to copy them."""
+    dense = (param for param in model.parameters() if param.layout is torch.strided)
+    return {param for param in dense if not (param.requires_grad or param.is_cpu or param.is_meta)}
+
+
 @contextmanager
-def frozen_base(model: nn.Module, run: Callable[[Base], object]) -> Iterator[Base]:
-    """Gives the frozen parameters on accelerators that one `run` leaves unchanged.
-
-    They may fill their device, as under LoRA, so their one copy is on the host, and they are put
-    back only on leaving. Frozen ones that a forward does change, such as a teacher's moving
-    average, are left to `_remember`.
-    """
-    copies = {
-        param: writable(param.data).cpu()
-        for param in model.parameters()
-        if param.layout is torch.strided
-        and not (param.requires_grad or param.is_cpu or param.is_meta)
-    }
-
-    def put_back() -> set[Tensor]:
-        changed: set[Tensor] = set()
-        for param, values in copies.items():
-            if not torch.equal(writable(param.data).cpu(), values):
-                writable(param.data).copy_(values)
-                changed.add(param)
-        return changed
-
+def base_saved_on_host(model: nn.Module) -> Iterator[None]:
+    """A forward may change even frozen parameters, such as a teacher's moving average."""
+    copies = {param: writable(param.data).cpu() for param in frozen_base(model)}
     try:
-        if copies:
-            run(frozenset(copies))
-        yield frozenset(copies) - put_back()
+        yield
     finally:
-        put_back()
+        for param, values in copies.items():
+            writable(param.data).copy_(values)
 
 
-# Watching the operators that a loss runs
+def model_in_float64(model: nn.Module) -> nn.Module:
+    """A copy that shares the frozen base, which `Observer` widens for one operator at a time."""
+    base = frozen_base(model)
+    wide = copy.deepcopy(model, {id(param): param for param in base})
+    for tensor in {*wide.parameters(), *wide.buffers()} - base:
+        tensor.data = doubled(tensor.data)
+    return wide
+
+
+def doubled(tensors: Any) -> Any:
+    return tree_map_only(Tensor, lambda t: t.double() if t.is_floating_point() else t, tensors)
 
 
 class Observer(TorchDispatchMode):
-    """Notes the dtypes and the random operators of a run. With `pin`, draws are made constant."""
+    """Notes a run's dtypes and draws. `pin` makes draws constant; `widen` computes in float64."""
 
-    def __init__(self, pin: bool) -> None:
+    supports_higher_order_operators = True  # such as flex_attention
+
+    def __init__(self, *, pin: bool = False, widen: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.dtypes: set[torch.dtype] = set()
         self.random_layers: dict[str, None] = {}  # a set that keeps its order
-        self._pin = pin
-        self._running = ["loss_fn"]  # the names of the layers that are running, innermost last
+        self.batch_norms: dict[str, nn.Module] = {}  # those that used the batch's own statistics
+        self._pin, self._widen = pin, widen
+        self._running = [""]  # the names of the layers that are running, innermost last
 
-    def follow(self, layer: nn.Module, name: str, hooks: ExitStack) -> None:
-        """Put the draws that `layer` makes down to `name`, until `hooks` closes."""
-
-        def enter(*_: Any) -> None:
-            self._running.append(name)
+    def follow(self, model: nn.Module) -> None:
+        """Put each draw down to the layer that makes it, or to "" outside any."""
+        names = {layer: name or type(layer).__name__ for name, layer in model.named_modules()}
 
         def leave(*_: Any) -> None:
             self._running.pop()
 
-        hooks.callback(layer.register_forward_pre_hook(enter).remove)
-        hooks.callback(layer.register_forward_hook(leave).remove)
+        for layer in names:
+            if not isinstance(layer, torch.jit.ScriptModule):  # it takes no hooks
+                layer.register_forward_pre_hook(lambda layer, _: self._running.append(names[layer]))
+                layer.register_forward_hook(leave)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = dict(kwargs or {}), op.__name__
+        if not hasattr(op, "_schema"):  # a higher-order operator
+            return op(*args, **kwargs)
+        if self._widen and not (op.is_view or op._schema.is_mutable):
+            args = doubled(args)  # autograd has saved the narrow ones, so these do not last
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         # A fused dropout, attention or RNN kernel is tagged as random even at a rate of 0. Its
         # backward may not be tagged at all, though it takes the rate and makes the mask again.
-        rate, names = _dropout_argument(name), argument_names(op)
-        if rate in names:
+        rate = "dropout_p" if "attention" in name else "p" if "dropout" in name else "dropout"
+        if rate in (names := [argument.name for argument in op._schema.arguments]):
             named = dict(zip(names, args, strict=False)) | kwargs
             is_random = bool(named.get(rate))
             if is_random and self._pin:
@@ -314,17 +261,6 @@ class Observer(TorchDispatchMode):
         return result
 
 
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
-
-
-def _dropout_argument(op_name: str) -> str:
-    """What this operator calls its dropout rate, if it has one."""
-    if "attention" in op_name:
-        return "dropout_p"
-    return "p" if "dropout" in op_name else "dropout"
-
-
 def _pinned(op_name: str, drawn: Tensor) -> Tensor:
     """A constant in place of what was drawn, for the operators that have a harmless one."""
     if op_name.startswith("randperm"):
@@ -334,47 +270,3 @@ def _pinned(op_name: str, drawn: Tensor) -> Tensor:
     elif op_name.startswith(_DRAWS):
         drawn.fill_(0.5)
     return drawn
-
-
-# Running in float64, to see what rounding did
-
-
-def model_in_float64(model: nn.Module, base: Base) -> nn.Module:
-    """A copy that shares `base` with `model`, in its own dtype. Run it under `WideBase`."""
-    wide = copy.deepcopy(model, {id(param): param for param in base})
-    if not base:
-        return wide.double()
-    for tensor in (*wide.parameters(), *wide.buffers()):
-        if tensor not in base:
-            tensor.data = _doubled(tensor.data)
-    return wide
-
-
-def batch_in_float64(batch: Any) -> Any:
-    return tree_map_only(Tensor, _doubled, batch)
-
-
-class WideBase(TorchDispatchMode):
-    """Runs in float64 each operator that reads a frozen base.
-
-    The cast comes after autograd has saved its inputs, so it lasts for that one operator only.
-    """
-
-    def __init__(self, base: Base) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._memory = {param.untyped_storage().data_ptr() for param in base}
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        computes = not (op.is_view or op._schema.is_mutable)
-        if computes and tree_any_only(Tensor, self._is_of_base, args):
-            args = batch_in_float64(args)
-        return op(*args, **(kwargs or {}))
-
-    def _is_of_base(self, tensor: Tensor) -> bool:
-        """By its memory, as a linear layer reads a transposed view of its weight."""
-        is_dense = tensor.layout is torch.strided
-        return is_dense and tensor.untyped_storage().data_ptr() in self._memory
-
-
-def _doubled(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor

@@ -1,6 +1,7 @@
 import copy
 import itertools
 import random
+import weakref
 from contextlib import nullcontext
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from accumctx import check
@@ -22,9 +25,11 @@ from tests.support.oracle import (
     sample_loss,
     token_loss,
 )
+from tests.support.project import ROOT
 from tests.support.tables import by_name
 
 DATA = make_data(24)
+NOISE_RECIPE = "The same noise at any split"
 
 
 class Residual(nn.Sequential):
@@ -86,6 +91,7 @@ def test_a_resnet():
 def test_a_transformer_with_dropout():
     report = check(transformer(0.1), masked_and_counted, texts(), 4)
     assert_report(report, ["randomness"], "1.self_attn", "1.dropout1", "set dropout to 0")
+    assert "recipe" not in str(report)
     assert_report(check(transformer(0.0), masked_and_counted, texts(), 4), [])
 
 
@@ -162,7 +168,18 @@ def test_randomness_outside_any_layer(noise):
     def loss_fn(model, batch):
         return miscounted_loss(model, [batch[0] + noise(batch[0]), *batch[1:]])
 
-    assert_report(check(make_model(), loss_fn, DATA, 4), ["randomness", "weight"])
+    report = check(make_model(), loss_fn, DATA, 4)
+    assert_report(report, ["randomness", "weight"], f'"{NOISE_RECIPE}"')
+    assert "dropout" not in str(report)
+
+
+def test_dropout_and_noise_each_get_their_remedy():
+    def loss_fn(model, batch):
+        return sample_loss(model, [batch[0] + torch.randn_like(batch[0]), batch[1]])
+
+    report = check(nn.Sequential(nn.Dropout(), make_model()), loss_fn, DATA, 4)
+    assert_report(report, ["randomness"], "set dropout to 0 (0)", NOISE_RECIPE)
+    assert any(f"# {NOISE_RECIPE}" in page.read_text() for page in ROOT.glob("docs/*.md"))
 
 
 def test_draws_that_cannot_be_held_still_are_not_called_coupling():
@@ -201,6 +218,82 @@ def test_a_long_bf16_sum_passes_unless_its_addends_cancel(cast):
     samples[-30:] -= 100
     report = check(model, lambda model, x: model(cast(x)).mean(), samples, 1)
     assert_report(report, ["precision"], "sum_dtype=torch.float32")
+
+
+def test_rounding_in_the_forward_is_not_put_down_to_the_sum():
+    def cancelling(model, x):
+        return ((model(x) + 300 / len(x)) - 300 / len(x)).square().mean()
+
+    report = check(nn.Linear(3, 8).bfloat16(), cancelling, torch.randn(10, 3).bfloat16(), 4)
+    assert_report(report, ["precision"], "in a wider dtype")
+    assert "sum_dtype" not in str(report)
+
+
+def test_a_kernel_that_asserts_its_dtype():
+    def loss_fn(model, x):
+        assert x.dtype is torch.float32
+        return model(x).square().mean(), 1
+
+    assert_report(check(nn.Linear(3, 2), loss_fn, torch.randn(14, 3), 4), ["weight"])
+
+
+@pytest.mark.slow
+def test_a_compiled_model_still_runs_compiled():
+    graphs, runs = [], []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return lambda *inputs: runs.append(1) or graph(*inputs)
+
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x))
+
+    model = torch.compile(Net(nn.Dropout(), make_model()), backend=backend, fullgraph=True)
+    for calls in 1, 2:  # before its first forward, and after it
+        assert_report(check(model, miscounted_loss, DATA, 4), ["randomness", "weight"])
+        model(DATA[:4][0])
+        assert (len(graphs), len(runs)) == (1, calls)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention():
+    def loss_fn(model, x):
+        return model(flex_attention(x, x, x)).square().mean()  # the CPU has no backward for it
+
+    model, samples = nn.Linear(16, 1), torch.randn(10, 1, 4, 16)
+    assert_report(check(model, loss_fn, samples, 4), [])
+    assert_report(check(model, lambda *both: (loss_fn(*both), 1), samples, 4), ["weight"])
+    wanted = model(F.scaled_dot_product_attention(samples, samples, samples)).square().mean()
+    torch.testing.assert_close(loss_fn(model, samples), wanted)
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most memory that the results of operators have held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages, self.most = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.storages.add(result.untyped_storage())
+            self.most = max(self.most, sum(storage.nbytes() for storage in self.storages))
+        return result
+
+
+def test_gradients_are_held_in_their_own_dtype():
+    model = nn.ModuleList(nn.Embedding(64, 256) for _ in range(32)).bfloat16()
+
+    def loss_fn(model, rows):
+        return torch.stack([table(rows) for table in model]).float().square().mean()
+
+    with PeakBytes() as peak:
+        assert check(model, loss_fn, torch.arange(4), 2).ok
+    # The parameters, their saved values and two gradients take 2 bytes each.
+    assert 8 <= peak.most / sum(param.numel() for param in model.parameters()) < 10
 
 
 def test_it_says_when_it_cannot_explain():

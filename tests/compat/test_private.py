@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from accumctx import _graph, _sums, _torch
-from accumctx._check.trials import WideBase, argument_names, batch_in_float64
+from accumctx._check.trials import Observer, doubled
 from accumctx._data import loaders, map_style
 from accumctx._data.reader import pass_token
 from accumctx._data.stateful import point_state_at
@@ -100,14 +100,15 @@ def test_norm_classes():
 
 
 def test_operator_helpers():
-    assert argument_names(torch.ops.aten.native_dropout.default) == ["input", "p", "train"]
-    batch = batch_in_float64({"x": [torch.ones(3), "a"]})
+    with Observer(pin=True):  # it finds the rate by the name of its argument
+        assert torch.native_dropout(torch.ones(64), 0.5, True)[0].eq(1).all()
+    batch = doubled({"x": [torch.ones(3), "a"]})
     assert (batch["x"][0].dtype, batch["x"][1]) == (torch.float64, "a")
 
 
 def test_an_operator_says_whether_it_makes_a_view_or_writes():
     weight = torch.ones(2, 2)
-    with WideBase(frozenset([weight])):
+    with Observer(widen=True):
         view, product, written = weight.t(), torch.ones(2, 2) @ weight.t(), weight.add_(1)
     assert (view.dtype, product.dtype) == (torch.float32, torch.float64)
     assert written is weight and weight.eq(2).all()

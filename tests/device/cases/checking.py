@@ -238,4 +238,4 @@ def case_a_frozen_weight_that_the_forward_changes_is_put_back(when):
     report = check(model, drifting, torch.randn(8, 3), 4)
     assert model[1][0].bias.tolist() == before
     assert not report.ok
-    assert when != "always" or "learns in its forward" in " ".join(str(report).split()), str(report)
+    assert when != "always" or "outlives a call" in " ".join(str(report).split()), str(report)
