@@ -8,7 +8,6 @@ such thing. The adapters for torch's wrappers each keep their own private APIs.
 from __future__ import annotations
 
 import enum
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -122,11 +121,38 @@ class GroupAdapter(Adapter):
         if not closing:
             return
         # A parameter that no rank has used keeps None, so that weight decay leaves it alone.
-        used_here = [float(param.grad is not None) for param in self.params]
-        used_anywhere = self.ranks.add_up(self.ranks.from_host(used_here)).tolist()
-        grads = [_dense_gradient(p) for p in itertools.compress(self.params, used_anywhere)]
+        # So each rank says 0 for None, 1 for some rows, and for any other gradient more than all
+        # ranks' rows could add up to.
+        size = self.ranks.size
+        here = [0 if p.grad is None else 1 if _is_rows(p.grad) else size + 1 for p in self.params]
+        votes = self.ranks.add_up(self.ranks.from_host(here)).tolist()
+        grads = []
+        for param, vote in zip(self.params, votes, strict=True):
+            if vote > size:
+                grads.append(_dense_gradient(param))
+            elif vote:
+                param.grad = self._average_rows(param)
         for bucket, flat in _flattened(grads):
-            _unflatten(self.ranks.add_up(flat).div_(self.ranks.size), bucket)
+            _unflatten(self.ranks.add_up(flat).div_(size), bucket)
+
+    def _average_rows(self, param: Tensor) -> Tensor:
+        """A sparse gradient, by dense collectives, as NCCL has no others.
+
+        It keeps every row that a rank has looked up, since SparseAdam moves those of zeros too.
+        """
+        grad = (param[:0].detach().to_sparse(1) if param.grad is None else param.grad).coalesce()
+        own = grad.indices()[0]
+        is_used = own.new_zeros(len(param), dtype=torch.int32).index_fill_(0, own, 1)
+        rows = self.ranks.add_up(is_used).nonzero()[:, 0]
+        values = param.new_zeros(len(rows), *param.shape[1:])
+        values[torch.searchsorted(rows, own)] = grad.values()
+        self.ranks.add_up(values).div_(self.ranks.size)
+        return torch.sparse_coo_tensor(rows[None], values, param.shape, check_invariants=False)
+
+
+def _is_rows(grad: Tensor) -> bool:
+    """As an embedding with sparse=True gives."""
+    return grad.is_sparse and grad.sparse_dim() == 1
 
 
 def _dense_gradient(param: Any) -> Tensor:

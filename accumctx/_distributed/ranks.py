@@ -49,13 +49,12 @@ def device_types(group: Any) -> list[str]:
     return [device.type for device in group._device_types]
 
 
-def collective_device(types: list[str], preferred: torch.device | None) -> torch.device:
+def collective_device(types: list[str], *preferred: torch.device | None) -> torch.device:
     """Where to exchange numbers that the host needs. On the CPU that waits for no device."""
     if "cpu" in types:
         return torch.device("cpu")
-    if preferred is not None and preferred.type in types:
-        return preferred
-    return torch.device(types[0])  # no index: the current device
+    usable = (device for device in preferred if device is not None and device.type in types)
+    return next(usable, torch.device(types[0]))  # no index: the current device
 
 
 class Ranks:
@@ -81,7 +80,8 @@ class Ranks:
     def prefer(self, device: torch.device | None) -> None:
         """Choose devices for the collectives, given the model's."""
         types = device_types(self.groups[0])
-        self.device = collective_device(types, device)
+        # A loop that gives init_process_group a device_id need never set the current device.
+        self.device = collective_device(types, device, self.groups[0].bound_device_id)
         # Numbers that the host does not need, such as the loss, are added up where they are.
         on_both = device is not None and device.type in types and device.type != self.device.type
         self.accelerator = device if on_both else None

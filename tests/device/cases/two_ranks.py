@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from accumctx import AccumulationError, accumulate, wrap
+from accumctx._distributed.ranks import Ranks
 from tests.support.devices import DEVICE_ONLY, WITH_CPU, device, on_ranks, to_device
 from tests.support.launch import over
 from tests.support.loaders import Unsized
@@ -66,6 +67,14 @@ def case_an_overflow_on_one_rank_skips_the_window_on_both(wrapper):
 def case_total_steps():
     """There is no model yet to say which device the collective should use."""
     assert wrap(range(mine([5, 3])), 2, group=dist.group.WORLD).total_steps() == 3
+
+
+@on_ranks(DEVICE_ONLY)
+def case_with_no_model_yet_the_groups_own_device_is_used():
+    assert Ranks.of_group(dist.group.WORLD).device.index is None  # which means the current one
+    dist.group.WORLD.bound_device_id = device()
+    assert Ranks.of_group(dist.group.WORLD).device == device()
+    case_total_steps()
 
 
 @on_ranks(DEVICE_ONLY, WITH_CPU)

@@ -18,10 +18,12 @@ from tests.support.models import deep
 from tests.support.oracle import (
     assert_same,
     big_batch,
+    joined,
     make_data,
     make_model,
     sample_loss,
     sgd,
+    token_loss,
     train,
     train_on,
 )
@@ -213,3 +215,43 @@ def case_a_groups_replicas_become_equal(kind):
             micro.step(optimizer)
     for param in model.parameters():
         assert torch.equal(all_reduce(param.detach()), 2 * param)
+
+
+class Table(nn.Module):
+    """Most rows are looked up on one rank or none, and some only by tokens that are not scored."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table = nn.Embedding(300, 1, sparse=True).double()
+
+    def forward(self, x):
+        return self.table(x[..., 0].abs().mul(60).long())
+
+
+@over((5, 5), (5, 2))  # in the second, rank 1 ends with windows of filler
+def case_sparse_gradients_stay_sparse_with_no_wrapper(*counts):
+    hands, model, wanted = shards(*counts), Table(), Table()
+    loader = wrap(mine(hands), 2, group=dist.group.WORLD)
+    optimizer = torch.optim.SparseAdam(model.parameters(), 0.1, eps=0.1)  # so that scale matters
+    for batch in loader:
+        train_on(model, loader, batch, optimizer, tokens=True)
+    optimizer = torch.optim.SparseAdam(wanted.parameters(), 0.1, eps=0.1)
+    for window in windows_of(hands, 2):
+        optimizer.zero_grad()
+        token_loss(wanted, joined(window)).backward()
+        optimizer.step()
+    assert_same(model, wanted)
+
+
+@over("dense", "none")
+def case_a_gradient_that_is_sparse_on_one_rank_only(on_the_other):
+    model, rows = Table(), torch.tensor([3, 3, 7])
+    weight = model.table.weight
+    for _ in (loader := wrap(range(1), group=dist.group.WORLD)):
+        with accumulate([model, other := nn.Parameter(torch.ones(()))], loader) as micro:
+            loss = weight.sum() if on_the_other == "dense" else other * 1
+            micro.backward(mine([model.table(rows).sum(), loss]), 1)
+    wanted = (rows.bincount(minlength=300) + (on_the_other == "dense")) / 2
+    assert weight.grad.is_sparse == (on_the_other == "none")
+    assert_same([weight.grad], [wanted])
