@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
-.PHONY: demo quick test integrations bench finetune picture clean
+.PHONY: demo quick test test-gpu test-gpu-venv integrations bench finetune picture clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(ARGS)
@@ -19,6 +19,15 @@ test: .venv-test/ready
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/pytest -q -n 2 --dist loadfile $(ARGS)
+
+# The cases of tests/device on a GPU, then benchmarks. If $(PYTHON) has torch, that is all it needs.
+test-gpu:
+	@if $(PYTHON) -c "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))"; \
+		then $(PYTHON) -m tests.device $(ARGS); else $(MAKE) test-gpu-venv; fi
+
+# The same in an environment of its own, for a $(PYTHON) whose torch will not do.
+test-gpu-venv: .venv-gpu/ready
+	.venv-gpu/bin/python -m tests.device $(ARGS)
 
 # Short loops with other packages, at the versions in integrations/requirements.txt.
 integrations: .venv-integrations/ready
@@ -39,6 +48,7 @@ clean:
 
 .venv-demo/ready: PACKAGES = -e . charset-normalizer numpy
 .venv-test/ready: PACKAGES = -e ".[test]"
+.venv-gpu/ready: PACKAGES = numpy scikit-learn torchdata
 .venv-bench/ready: PACKAGES = -e ".[bench]"
 .venv-examples/ready: PACKAGES = -e ".[examples]" pytest
 .venv-%/ready: pyproject.toml

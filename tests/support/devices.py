@@ -19,11 +19,11 @@ STAND_IN = stand_in.NAME
 DEVICE_ONLY, WITH_CPU = "device only", "with cpu"
 
 
-def on_ranks(*groups):
-    """Marks a case to run on two ranks, once over each of these kinds of group."""
+def on_ranks(*groups, ranks=2):
+    """Marks a case to run on ranks, once over each of these kinds of group."""
 
     def mark(function):
-        function.groups = groups
+        function.groups, function.ranks = groups, ranks
         return function
 
     return mark
@@ -32,6 +32,10 @@ def on_ranks(*groups):
 def device():
     kind = os.environ["CASE_DEVICE"]
     return torch.device(kind, torch.cuda.current_device() if kind == "cuda" else 0)
+
+
+def is_cuda():
+    return device().type == "cuda"
 
 
 def has_float64():

@@ -19,15 +19,15 @@ from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
-import pytest
 import torch
 import torch.distributed as dist
 
 from accumctx import AccumulationWarning
-from tests.support import stand_in
+from tests.support import bare_pytest, stand_in
 from tests.support.project import ROOT
 
 GROUP_TIMEOUT = timedelta(seconds=30)
+OPTIONAL = {"sklearn", "torchdata"}  # `make test-gpu` may be run where there is only torch
 CASE_LIMIT = 90  # seconds; the slowest case takes a tenth of that on an idle machine
 
 
@@ -103,6 +103,8 @@ def stop(process):
 
 def assert_job_passes(job, jobs, ranks, device):
     """All of `jobs` run when the first of them is asked for."""
+    import pytest  # not above, as `make test-gpu` may have none
+
     faults, skips = [], []
     for rank, (outcome, details) in enumerate(launch(jobs, ranks, device)[job]):
         if outcome == "failed":
@@ -122,6 +124,8 @@ def assert_passes(module, case, ranks):
 
 
 def outcome_of(job):
+    import pytest  # or what `main` has put in its place
+
     torch.manual_seed(0)
     try:
         case = cases_of(importlib.import_module(job.module))[job.case]
@@ -132,6 +136,12 @@ def outcome_of(job):
             dist.barrier()
     except pytest.skip.Exception as skip:
         return "skipped", skip.msg
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        is_optional = package in OPTIONAL
+        return (
+            ("skipped", f"needs {package}") if is_optional else ("failed", traceback.format_exc())
+        )
     except BaseException:
         return "failed", traceback.format_exc()
     return "passed", ""
@@ -144,8 +154,10 @@ def main(folder, rank, ranks, device, limit):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ.update(CASE_FOLDER=str(folder), CASE_DEVICE=device)
     torch.set_num_threads(1)
+    if device != "cpu":
+        bare_pytest.install()
     if device == "cuda":
-        torch.cuda.set_device(rank)
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     elif device == stand_in.NAME:
         stand_in.install()
     jobs = [Job(*job) for job in json.loads((folder / "jobs.json").read_text())]

@@ -3,11 +3,11 @@
 import io
 
 import torch
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from accumctx import accumulate, wrap
 from tests.support.devices import device
 from tests.support.launch import over
+from tests.support.loaders import stateful
 
 
 def train(loader, stop_at=None):
@@ -31,7 +31,7 @@ def through_a_file(state):
 
 def shuffled(dataset, seed):
     generator = torch.Generator().manual_seed(seed)
-    return StatefulDataLoader(dataset, 2, shuffle=True, generator=generator)
+    return stateful(dataset, 2, shuffle=True, generator=generator)
 
 
 @over(1, 2)

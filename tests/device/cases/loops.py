@@ -143,25 +143,38 @@ def case_a_scaler_with_other_ways_to_step(style):
     assert_close(model, big_batch(chunked(BATCHES, 3)))
 
 
-def case_fp16_autocast_with_a_scaler():
-    """The update is compared, as fp16's rounding would hide in the weights."""
-    start, wanted = make_model(), big_batch([BATCHES], token_loss)
-    model, loader = to_device(make_model().float()), wrap(BATCHES, len(BATCHES))
-    optimizer, scaler = sgd(model), make_scaler()
+@over(
+    *itertools.product(
+        [torch.float32, torch.bfloat16, torch.float16], ["micro.step", "gated", "by hand"]
+    )
+)
+def case_each_loop_in_each_precision(dtype, style):
+    """fp16 has a scaler. The update is compared, as its rounding would hide in the weights."""
+    start, wanted = make_model(), big_batch(chunked(BATCHES, 3), token_loss)
+    model, loader = to_device(make_model().float()), wrap(BATCHES, 3)
+    optimizer, scaler = sgd(model), make_scaler(enabled=dtype is torch.float16)
+    gated = loader.gate(optimizer) if style == "gated" else None
     for x, y, mask in loader:
         with accumulate(model, loader, scaler=scaler) as micro:
-            with torch.autocast(device().type, torch.float16):
+            with torch.autocast(device().type, dtype) if dtype.itemsize == 2 else nullcontext():
                 batch = to_device([x.float(), y.float(), mask])
-                assert model(batch[0]).dtype is torch.float16
+                assert model(batch[0]).dtype is dtype
                 loss = token_loss(model, batch)
-            micro.backward(loss, mask.sum())
-            micro.step(optimizer)
+            micro.backward(loss)
+            if style == "micro.step":
+                micro.step(optimizer)
+            elif gated:
+                gated.step(), gated.zero_grad()
+            elif micro.sync_gradients:
+                scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
 
     def update_of(trained):
         pairs = zip(trained.parameters(), start.parameters(), strict=True)
         return [after.cpu() - before for after, before in pairs]
 
-    assert distance(update_of(model), update_of(wanted)) < 4 * torch.finfo(torch.float16).eps
+    # The weights are in fp32, and several times as large as their update.
+    tolerance = 1e-5 if dtype is torch.float32 else 4 * torch.finfo(dtype).eps
+    assert distance(update_of(model), update_of(wanted)) < tolerance
 
 
 @over(torch.bfloat16, torch.float16)
