@@ -30,7 +30,7 @@ def only_torch(tmp_path):
 
 def test_with_no_gpu_it_fails_and_says_why(only_torch):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(only_torch)}
-    command = ["make", "test-gpu", f"PYTHON={sys.executable}"]
+    command = ["make", "test-gpu", f"PYTHON={sys.executable}", "ARGS="]
     done = subprocess.run(command, cwd=ROOT, env=env, text=True, capture_output=True, timeout=120)
     assert done.returncode and "has no usable GPU: " in done.stderr, done.stderr
 
