@@ -69,6 +69,8 @@ class ChunkedBackward:
         window, turn, replicas = self.window, self.turn, self.window.model.replicas
         # Under "auto" the ranks may fail at different points, so they meet only at the end.
         has_epilogue = bool(self.trunk.leaves) or (is_auto and replicas.ranks is not None)
+        loaders = turn.contents  # an unreadable loss is judged by labels, which the loop may make
+        turn.contents = [*(loaders or ()), *arrays_in(self.trunk.batch)]
         try:
             if is_auto:
                 self._halve_until_it_fits(finishing=not has_epilogue)
@@ -85,7 +87,7 @@ class ChunkedBackward:
             if has_epilogue:
                 self._finish_batch()
         finally:
-            window.waiting_leaves = ()
+            window.waiting_leaves, turn.contents = (), loaders
 
     def _finish_batch(self) -> None:
         """One backward through the trunk, if there is one. The window closes just before it."""

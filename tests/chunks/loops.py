@@ -46,6 +46,20 @@ class Drift(nn.Module):
         return x * self.gain
 
 
+class Cached(nn.Module):
+    """As dynamic RoPE does, it keeps a table in a buffer and that table's length beside it."""
+
+    def __init__(self):
+        super().__init__()
+        self.length = 0
+        self.register_buffer("table", torch.zeros(()))
+
+    def forward(self, x):
+        if x.shape[1] > self.length:
+            self.length, self.table = x.shape[1], torch.tensor(1 / x.shape[1])
+        return x + self.table
+
+
 def restless(*, batch_norm=False):
     """A model whose forward draws random numbers and moves its buffers."""
     torch.manual_seed(0)

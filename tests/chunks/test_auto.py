@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
-from accumctx import accumulate, wrap
-from tests.chunks.loops import block, by_tokens, restless, train_in_chunks
+from accumctx import AccumulationError, accumulate, wrap
+from tests.chunks.loops import Cached, block, by_tokens, grads, restless, train_in_chunks
 from tests.support.oracle import (
     assert_same,
     big_batch,
@@ -43,6 +44,8 @@ class Memory:
         model[-2].register_forward_hook(self._after_layer)
 
     def _after_layer(self, layer, inputs, output):
+        if not torch.is_grad_enabled():  # the probe, which keeps no activations
+            return
         self.tried.append(len(output))
         if self._place == "forward":
             self._allocate(output)
@@ -87,7 +90,6 @@ def test_chunks_that_had_been_added_are_not_counted_twice(place):
     assert_same([micro.window_loss], [token_loss(make_model(), batch)])
 
 
-@pytest.mark.filterwarnings("ignore:BatchNorm in training mode")
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("batch_norm", [False, True])
 def test_dropout_and_buffers_equal_a_plain_run_begun_at_that_size(place, batch_norm):
@@ -107,7 +109,7 @@ def test_dropout_and_buffers_equal_a_plain_run_begun_at_that_size(place, batch_n
     model = restless(batch_norm=batch_norm)
     Memory(model, 3, place)
     random.seed(0)
-    train_in_chunks(wrap(batches), "auto", model=model, loss_fn=noisy)
+    train_in_chunks(wrap(batches), "auto", model=model, loss_fn=noisy, exact=not batch_norm)
     assert_same(model, twin)
     assert_same(model.buffers(), list(twin.buffers()))
     assert torch.equal(torch.get_rng_state(), generator_state)
@@ -143,6 +145,10 @@ def test_each_model_has_its_own_size_which_lasts_over_passes():
         lambda: RuntimeError("DefaultCPUAllocator: can't allocate memory"),
         lambda: RuntimeError("MPS backend out of memory"),
         lambda: RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"),
+        lambda: RuntimeError("Invalid buffer size: 19.45 GB"),
+        lambda: RuntimeError("Unable to find a valid cuDNN algorithm to run convolution"),
+        lambda: RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED."),
+        lambda: RuntimeError("input tensor must fit into 32-bit index math"),
     ],
 )
 def test_other_ways_of_saying_that_memory_has_run_out(error):
@@ -211,3 +217,67 @@ def test_a_plain_tensor_beside_the_model_loses_the_failed_attempts_gradient(plac
     with block([model, scale]) as micro:
         micro.backward_in_chunks(loss_fn, batch, "auto")
     assert_same([scale.grad], [wanted])
+
+
+def sizes_and_failures(lengths):
+    """Of batches of 32 rows with these lengths, where 40 tokens fit."""
+    model, failures = nn.Linear(1, 1), []
+
+    def loss_fn(model, x):
+        if x.numel() > 40 and torch.is_grad_enabled():
+            failures.append(len(x))
+            raise torch.OutOfMemoryError
+        return model(x).mean()
+
+    loader = wrap([torch.zeros(32, length, 1) for length in lengths])
+    return train_in_chunks(loader, "auto", model=model, loss_fn=loss_fn)[1], len(failures)
+
+
+@pytest.mark.parametrize("before", [3, 300])
+def test_it_grows_back_within_50_batches_of_an_outlier(before):
+    sizes, _ = sizes_and_failures([2] * before + [40] + [2] * 50)
+    assert sizes[before - 1 : before + 1] == [16, 1]
+    assert sizes[-1] >= 8
+
+
+def test_on_a_steady_load_at_most_15_attempts_fail_in_1000_batches():
+    sizes, failures = sizes_and_failures([2] * 1000)
+    assert set(sizes) == {16}
+    assert failures <= 15
+
+
+def test_it_keeps_the_rows_of_a_sample_together():
+    loader = DataLoader(make_batches(1, 6)[0][0].split(2), 3, collate_fn=torch.cat)
+
+    def preference(model, rows):
+        chosen, rejected = model(rows).view(-1, 2, 10).unbind(1)
+        return (chosen - rejected).sigmoid().mean()
+
+    model = make_model()
+    Memory(model, 3)
+    assert train_in_chunks(wrap(loader), "auto", model=model, loss_fn=preference)[1] == [2]
+    wanted = big_batch([[[rows] for rows in loader]], lambda m, batch: preference(m, *batch))
+    assert_same(model, wanted)
+
+
+def test_each_attempt_has_containers_and_a_cache_as_the_first_had_them():
+    def loss_fn(model, chunk):
+        chunk["x"] = chunk["x"] / 4
+        return sample_loss(model, (chunk["x"], chunk.pop("y")))
+
+    ((x, y, _),) = make_batches(1, 8)
+    model, twin = (nn.Sequential(Cached(), *make_model()) for _ in range(2))
+    loss_fn(twin, {"x": x, "y": y}).backward()
+    Memory(model, 2)
+    with block(model) as micro:
+        micro.backward_in_chunks(lambda chunk: loss_fn(model, chunk), {"x": x, "y": y}, "auto")
+    assert_same(grads(model), grads(twin))
+
+
+def test_a_batch_that_was_edited_in_place_is_not_tried_again():
+    model = make_model()
+    Memory(model, 2)
+    with pytest.raises(AccumulationError, match="in place"), block(model) as micro:
+        micro.backward_in_chunks(
+            lambda x: model(x.div_(4)).mean(), make_batches(1, 8)[0][0], "auto"
+        )

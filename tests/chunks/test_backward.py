@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
-from accumctx import accumulate, wrap
+from accumctx import AccumulationError, accumulate, wrap
 from tests.chunks.loops import block, by_tokens, grads, train_in_chunks
+from tests.support.models import Fused, Gan
 from tests.support.oracle import (
     assert_same,
     big_batch,
@@ -26,7 +28,9 @@ from tests.support.oracle import (
 
 @pytest.mark.parametrize("steps", [1, 2, 3])
 @pytest.mark.parametrize("chunk_size", [1, 3, 7, 100])
-@pytest.mark.parametrize("losses", [(sample_loss, sample_loss), (by_tokens, token_loss)])
+@pytest.mark.parametrize(
+    "losses", [(sample_loss, sample_loss), (by_tokens, token_loss), (token_loss, token_loss)]
+)
 def test_any_steps_and_any_chunk_size(steps, chunk_size, losses):
     loader = make_loader(30, 7)
     model, sizes = train_in_chunks(wrap(loader, steps), chunk_size, loss_fn=losses[0])
@@ -85,13 +89,17 @@ def test_an_overflow_in_one_chunk_skips_the_update():
     assert scaler.get_scale() == 2.0**15
 
 
-def test_sum_dtype_sums_the_chunks_in_fp32():
+@pytest.mark.parametrize("method", ["backward", "forward"])
+@pytest.mark.parametrize("sum_dtype", [None, torch.float32])
+def test_many_chunks_are_not_rounded_away_in_bf16(method, sum_dtype):
     model = nn.Linear(1, 1, bias=False).bfloat16()
     ones = torch.ones(512, 1, dtype=torch.bfloat16)  # a bf16 sum stops growing at 256 of them
-    with block(model, sum_dtype=torch.float32) as micro:
-        micro.backward_in_chunks(lambda x: model(x).mean(), ones, 1)
-        assert model.weight.grad.item() == 1
-        micro.step(sgd(model))
+    with block(model, sum_dtype=sum_dtype) as micro:
+        if method == "backward":
+            micro.backward_in_chunks(lambda x: model(x).mean(), ones, 1)
+        else:
+            micro.backward(micro.forward_in_chunks(model, ones, 1).mean())
+    assert model.weight.grad.item() == pytest.approx(1, abs=0 if sum_dtype else 0.01)
 
 
 @pytest.mark.parametrize("around_the_call", [False, True])
@@ -122,7 +130,8 @@ def test_it_reports_the_whole_batch_and_runs_each_row_once():
     assert_same(model, big_batch([[batch]], token_loss, clip=0.01, log=log))
     assert (micro.window_loss.item(), micro.grad_norm.item()) == pytest.approx(log[0], rel=1e-10)
     assert micro.window_weight == batch[2].sum()
-    assert torch.equal(torch.cat(seen), batch[0])
+    assert [len(rows) for rows in seen] == [3, 2, 5, 3, 2, 2]  # the probe's three come first
+    assert torch.equal(torch.cat(seen[3:]), batch[0])
 
 
 def test_chunked_and_plain_blocks_share_a_window():
@@ -194,3 +203,53 @@ def test_rollouts_with_token_weights_and_inner_epochs(caps):
                 micro.backward_in_chunks(trimmed, batch, lengths=lengths, **caps)
                 micro.step(optimizer)
     assert_same(policy, twin)
+
+
+@pytest.mark.parametrize("class_weights", [None, torch.tensor([1.0, 5.0, 0.2]).double()])
+def test_a_cross_entropy_is_read_where_the_batch_is_row_numbers(class_weights):
+    x, labels = torch.randn(8, 3, 6).double(), torch.randint(3, (8, 6))
+    labels[:4, 1:] = -100
+    model = nn.Conv1d(3, 3, 1).double()
+
+    def loss_fn(rows):
+        return functional.cross_entropy(model(x[rows]), labels[rows], class_weights)
+
+    wanted = torch.autograd.grad(loss_fn(torch.arange(8)), list(model.parameters()))
+    with block(model) as micro:
+        micro.backward_in_chunks(loss_fn, torch.arange(8), 4)
+    assert_same(grads(model), wanted)
+
+
+def test_an_unreadable_loss_needs_a_weight_for_labels_that_the_loop_has_made():
+    """The first two chunks are full, so they add up."""
+    model, x, labels = nn.Linear(3, 3), torch.randn(8, 3), torch.tensor([0] * 7 + [-100])
+    with pytest.raises(AccumulationError, match="weight="), block(model) as micro:
+        micro.backward_in_chunks(
+            lambda chunk: Fused.apply(functional.cross_entropy(model(chunk[0]), chunk[1])),
+            (x, labels),
+            2,
+        )
+
+
+@pytest.mark.parametrize("empty", [0, 1, 2])
+def test_a_chunk_that_reaches_no_parameter(empty):
+    def loss_fn(model, chunk):
+        if not chunk[2].any():
+            return torch.zeros((), dtype=torch.float64)
+        return (errors(model, chunk) * chunk[2]).mean()
+
+    (batch,) = make_batches(1, 6)
+    batch[2].view(3, -1)[empty] = False
+    model, _ = train_in_chunks(wrap([batch]), 2, loss_fn=loss_fn)
+    assert_same(model, big_batch([[batch]], loss_fn))
+
+
+def test_an_alternating_gan_is_exact_and_not_warned_of():
+    gan, loader = Gan(), wrap(batches := make_batches(3, 6))
+    players = (gan.d, gan.d_loss, gan.d_optimizer), (gan.g, gan.g_loss, gan.g_optimizer)
+    for batch in loader:
+        for model, loss_fn, optimizer in players:
+            with accumulate(model, loader) as micro:
+                micro.backward_in_chunks(loss_fn, batch, 2, inputs=model.parameters())
+                micro.step(optimizer)
+    assert_same(gan.weights(), Gan().plain(chunked(batches, 1), alternate=True).weights())

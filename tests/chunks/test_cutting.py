@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from accumctx import accumulate, wrap
 from tests.chunks.loops import block
 from tests.support.oracle import sgd
+from tests.support.tables import by_name
 
 Pair = namedtuple("Pair", "x y")
 X = torch.arange(35.0).view(7, 5)
@@ -105,7 +106,8 @@ def chunks_of(batch, *caps, loader=None, **keywords):
     model, seen = nn.Linear(1, 1), []
 
     def loss_fn(chunk):
-        seen.append(chunk)
+        if torch.is_grad_enabled():  # and so not the probe
+            seen.append(chunk)
         return model.weight.sum()
 
     train = wrap([None] if loader is None else loader)
@@ -224,3 +226,54 @@ def test_chunk_size_is_that_of_the_latest_call():
         assert micro.chunk_size == 2
         micro.backward((first * second).mean(), 7)
         micro.step(sgd(model))
+
+
+@pytest.mark.parametrize(
+    ("rows", "per_sample", "chunk_size", "sizes"),
+    [
+        (6, None, 4, [4, 2]),
+        (20, None, 8, [8, 8, 4]),
+        (9, None, 4, [3, 3, 3]),
+        (12, 3, 5, [3, 3, 3, 3]),
+        (12, 3, 8, [6, 6]),
+        (12, 6, 4, [4, 4, 4]),
+    ],
+)
+def test_cuts_part_neither_groups_nor_a_samples_rows(rows, per_sample, chunk_size, sizes):
+    batch = torch.arange(rows)
+    loader = per_sample and DataLoader(batch.split(per_sample), rows, collate_fn=torch.cat)
+    chunks = chunks_of((lambda own: own) if loader else batch, chunk_size, loader=loader)
+    assert plain(chunks) == plain(list(batch.split(sizes)))
+
+
+def detected(side, boxes):
+    return torch.ones(3, side, 4), {"boxes": torch.ones(boxes, 3), "labels": torch.ones(boxes)}
+
+
+def zipped(samples):
+    return tuple(zip(*samples, strict=True))
+
+
+def chats(rows):
+    return {"messages": [[{"role": "system"}, {"role": "user"}] for _ in rows], "x": X[rows]}
+
+
+@by_name(
+    ("samples", "collate"),
+    {
+        "as many boxes as images": ([detected(5, 2), detected(6, 2)], zipped),
+        "three images of one size": ([detected(5, boxes) for boxes in (1, 2, 4)], zipped),
+        "as many messages as conversations": ([0, 1], chats),
+        "two sequences of one length": ([X, X + 1], list),
+    },
+)
+@pytest.mark.parametrize("chunk_size", [1, 8])
+def test_the_loaders_count_outranks_sizes_that_happen_to_be_equal(samples, collate, chunk_size):
+    whole, cut = (DataLoader(samples, size, collate_fn=collate) for size in (8, chunk_size))
+    assert plain(chunks_of(lambda own: own, chunk_size, loader=whole)) == plain(list(cut))
+
+
+def test_a_batch_with_time_first_is_not_cut():
+    loader = DataLoader([X] * 4, 4, collate_fn=nn.utils.rnn.pad_sequence)
+    with pytest.raises(ValueError, match="may be time"):
+        chunks_of(lambda own: own, 2, loader=loader)

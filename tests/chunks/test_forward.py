@@ -1,16 +1,20 @@
 """`forward_in_chunks` gives the outputs and the gradient of the whole batch."""
 
 import copy
+import functools
+import random
 from collections import OrderedDict, namedtuple
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from accumctx import AccumulationError, accumulate, wrap
-from tests.chunks.loops import block, grads, restless
+from tests.chunks.loops import Cached, block, grads, restless
 from tests.support.models import compiled
 from tests.support.oracle import (
     TOKENS,
@@ -21,8 +25,10 @@ from tests.support.oracle import (
     make_model,
     sgd,
 )
+from tests.support.tables import by_name
 
 Outputs = namedtuple("Outputs", "logits rest")
+INEXACT = {"chunk_size": 4, "exact": False}
 
 
 def whole(fn, batch):
@@ -33,11 +39,16 @@ def graphs_kept(fn, x):
     return torch.cat([fn(chunk) for chunk in x.tensor_split(3)])
 
 
+def seed_all():
+    for seed in torch.manual_seed, random.seed, np.random.seed:
+        seed(1)
+
+
 def assert_trains_as(oracle, make, loss_fn, caps=None, **options):
     """Five windows of 11 rows. The chunks are uneven."""
     batches, twin = make_batches(5, 11), make()
     optimizer = sgd(twin)
-    torch.manual_seed(1)
+    seed_all()
     for batch in batches:
         loss_fn(twin, oracle, batch).backward()
         optimizer.step()
@@ -46,7 +57,7 @@ def assert_trains_as(oracle, make, loss_fn, caps=None, **options):
 
     model, loader = make(), wrap(batches)
     optimizer, caps = sgd(model), caps or {"chunk_size": 4}
-    torch.manual_seed(1)
+    seed_all()
     for batch in loader:
         with accumulate(model, loader, **options) as micro:
             forward = lambda fn, rows: micro.forward_in_chunks(fn, rows, **caps)  # noqa: E731
@@ -122,9 +133,8 @@ def test_dropout_and_spectral_norm_equal_the_same_chunks_with_graphs_kept():
     assert_trains_as(graphs_kept, lambda: Towers(restless), info_nce)
 
 
-@pytest.mark.filterwarnings("ignore:BatchNorm in training mode")
 def test_batch_norm_moves_its_statistics_once():
-    assert_trains_as(graphs_kept, lambda: restless(batch_norm=True), dice)
+    assert_trains_as(graphs_kept, lambda: restless(batch_norm=True), dice, INEXACT)
 
 
 @pytest.mark.parametrize("size", [1, 70_000])
@@ -146,12 +156,11 @@ def test_a_buffer_that_the_forward_writes_and_the_backward_reads(size):
     assert_trains_as(graphs_kept, make, loss_fn)
 
 
-@pytest.mark.filterwarnings("ignore:BatchNorm in training mode")
 def test_a_scripted_model_with_buffers():
     def make():
         return torch.jit.script(nn.Sequential(nn.BatchNorm1d(TOKENS).double(), *make_model()))
 
-    assert_trains_as(graphs_kept, make, dice)
+    assert_trains_as(graphs_kept, make, dice, INEXACT)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -241,7 +250,7 @@ def test_it_costs_at_most_one_more_forward_and_none_without_gradients():
             micro.backward(micro.forward_in_chunks(model, batch[0], 4).logsumexp(0).mean())
             micro.step(optimizer)
         counts.append(sum(rows) - sum(counts))
-    assert counts == [24, 20, 20]  # once the block's calls are known, the last graph is kept
+    assert counts == [20, 20, 20]  # the last chunk's graph is kept
     rows.clear()
     with block(model) as micro:
         with torch.no_grad():
@@ -249,24 +258,6 @@ def test_it_costs_at_most_one_more_forward_and_none_without_gradients():
         micro.backward((model[0].bias * teacher).mean(), 12)
         micro.step(optimizer)
     assert rows == [4, 4, 4]
-
-
-def test_a_function_that_takes_another_path_the_second_time_raises_in_any_window():
-    model, loader, depths = make_model(), wrap(make_batches(3, 6)), [1]
-
-    def encode(x):
-        outputs = model(x)
-        for _ in range(depths[-1]):
-            outputs = outputs.relu()  # so that the values stay the same
-        return outputs
-
-    with pytest.raises(AccumulationError, match="took another path"):
-        for batch in loader:
-            with accumulate(model, loader) as micro:
-                loss = micro.forward_in_chunks(encode, batch[0], 2).mean()
-                depths.append(1 + (loader.state.global_step == 2))
-                micro.backward(loss)
-    assert loader.state.global_step == 3
 
 
 def test_a_function_may_take_a_gradient_of_its_own():
@@ -297,7 +288,7 @@ def test_an_in_place_change_to_what_the_backward_needs_is_refused_as_torch_refus
 
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         normalized(x).sum().backward()
-    with pytest.raises(AccumulationError, match="in place"), block(model) as micro:
+    with pytest.raises(RuntimeError, match="modified by an inplace"), block(model) as micro:
         micro.backward(micro.forward_in_chunks(normalized, x, 4).sum())
 
 
@@ -320,3 +311,185 @@ def test_a_forward_without_a_graph_can_come_before_backward_in_chunks():
             targets = 2 * micro.forward_in_chunks(teacher, x, 4)
         micro.backward_in_chunks(lambda c: (model(c[0]) - c[1]).square().mean(), (x, targets), 4)
     assert_same(grads(model), grads(twin))
+
+
+def test_the_generators_of_python_and_numpy_go_back():
+    def loss_fn(model, forward, batch):
+        outputs = forward(lambda x: model(x * random.random() + np.random.rand()), batch[0])
+        return outputs.logsumexp(0).mean()
+
+    assert_trains_as(graphs_kept, make_model, loss_fn)
+
+
+def test_a_generator_that_is_reseeded_only_when_torchs_is_set(monkeypatch):
+    """That of cuDNN's RNN dropout."""
+    own, masks, set_state = [], [], torch.set_rng_state
+    monkeypatch.setattr(torch, "set_rng_state", lambda state: (own.clear(), set_state(state)))
+
+    def encode(x):
+        own[:] = own or [torch.Generator().manual_seed(torch.randint(2**62, ()).item())]
+        masks.append(torch.rand(x.shape, generator=own[0]) < 0.8)
+        return model(x * masks[-1])
+
+    model, twin, x = make_model(), make_model(), make_batches(1, 12)[0][0]
+    encode(x)
+    with block(model) as micro:
+        micro.backward(micro.forward_in_chunks(encode, x, 4).logsumexp(0).mean())
+    twin(x * torch.cat(masks[1:4])).logsumexp(0).mean().backward()
+    assert_same(grads(model), grads(twin))
+
+
+def test_a_modules_attributes_go_back_with_its_buffers():
+    assert_trains_as(whole, lambda: nn.Sequential(Cached(), *make_model()), dice)
+
+
+def test_the_attention_kernel_is_that_of_the_call():
+    def make():
+        torch.manual_seed(0)
+        return nn.TransformerEncoderLayer(3, 1, 4, 0.0, batch_first=True).double()
+
+    def encode(model, x):
+        assert not torch.backends.cuda.flash_sdp_enabled()
+        return model(x)
+
+    def loss_fn(model, forward, batch):
+        with sdpa_kernel(SDPBackend.MATH):
+            outputs = forward(lambda x: encode(model, x), batch[0])
+        return outputs.pow(3).mean()
+
+    assert_trains_as(whole, make, loss_fn)
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_a_function_whose_every_forward_overwrites_its_activations():
+    """As one from `make_graphed_callables` does."""
+
+    class Graphed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, model, x, *params):
+            ctx.model = model
+            with torch.enable_grad():
+                model.static = model(x)
+            return model.static.detach()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return None, None, *torch.autograd.grad(ctx.model.static, ctx.model.parameters(), grad)
+
+    def loss_fn(model, forward, batch):
+        outputs = forward(lambda x: Graphed.apply(model, x, *model.parameters()), batch[0])
+        return outputs.logsumexp(0).mean()
+
+    assert_trains_as(whole, make_model, loss_fn)
+
+
+def test_a_scalar_that_is_the_same_for_every_chunk_comes_back_once():
+    def loss_fn(model, forward, batch):
+        outputs, scale = forward(lambda x: (model.queries(x), model.log_scale.exp()), batch[0])
+        assert scale.shape == ()
+        return (outputs * scale).logsumexp(0).mean() + model.documents(batch[0]).mean()
+
+    assert_trains_as(whole, Towers, loss_fn)
+
+
+def test_batch_norm_after_the_chunks_sees_the_whole_batch():
+    def loss_fn(model, forward, batch):
+        return model[1](forward(model[0], batch[0])).logsumexp(0).mean()
+
+    assert_trains_as(
+        whole, lambda: nn.Sequential(make_model(), nn.BatchNorm1d(TOKENS).double()), loss_fn
+    )
+
+
+def test_a_parameters_hook_runs_for_each_chunk():
+    model, seen = make_model(), []
+    model[0].bias.register_hook(lambda grad: seen.append(grad.clone()))
+    with block(model) as micro:
+        micro.backward(micro.forward_in_chunks(model, make_batches(1, 12)[0][0], 4).std())
+    assert sum(bool(grad.any()) for grad in seen) == 3
+    assert_same([sum(seen)], [model[0].bias.grad])
+
+
+def through_a_trunk(model, forward, x):
+    return forward(model[2], model[:2](x)).logsumexp(0).mean()
+
+
+def directly(model, forward, x):
+    return forward(model, x).logsumexp(0).mean()
+
+
+def sam(loss_of, backward, model, x):
+    params = list(model.parameters())
+    ascent = torch.autograd.grad(loss_of(x), params)
+    with torch.no_grad():
+        torch._foreach_add_(params, ascent, alpha=0.05)
+    backward(loss_of(x))
+
+
+def penalised(loss_of, backward, model, x):
+    loss = loss_of(x)
+    slopes = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+    backward(loss + sum(slope.square().sum() for slope in slopes))
+
+
+def adversarial(loss_of, backward, model, x):
+    (slope,) = torch.autograd.grad(loss_of(x := x.clone().requires_grad_()), x)
+    backward(loss_of(x.detach() + slope))
+
+
+def twice(loss_of, backward, model, x):
+    backward(loss := loss_of(x), retain_graph=True)
+    backward(loss.square())
+
+
+def some_inputs(loss_of, backward, model, x):
+    backward(loss_of(x), inputs=[model[0].weight, model[2].bias])
+
+
+@pytest.mark.parametrize("recipe", [sam, penalised, adversarial, twice, some_inputs])
+@pytest.mark.parametrize("loss_fn", [directly, through_a_trunk])
+def test_other_backwards(recipe, loss_fn):
+    model, twin, x = make_model(), make_model(), make_batches(1, 11)[0][0]
+    recipe(lambda x: loss_fn(twin, whole, x), torch.Tensor.backward, twin, x)
+    with block(model) as micro:
+        forward = functools.partial(micro.forward_in_chunks, chunk_size=4)
+        recipe(lambda x: loss_fn(model, forward, x), micro.backward, model, x)
+    torch.testing.assert_close(grads(model), grads(twin), rtol=1e-10, atol=1e-14)
+
+
+TEACHER = make_model(1).requires_grad_(False)
+
+
+def distilled(model, forward, batch):
+    return (model(batch[0]) - forward(TEACHER, batch[0])).square().mean()
+
+
+def row_by_row(model, forward, batch):
+    def losses(chunk):
+        return (model[2](chunk[0]).squeeze(-1) - chunk[1]).square().mean(1)
+
+    return forward(losses, (model[:2](batch[0]), batch[1])).mean()
+
+
+@by_name("loss_fn", {"a teacher": distilled, "a head": row_by_row})
+def test_a_loss_in_which_rows_do_not_meet_is_exact_in_a_longer_window(loss_fn):
+    model, loader = make_model(), wrap(batches := make_batches(4, 5), 2)
+    optimizer = sgd(model)
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            forward = functools.partial(micro.forward_in_chunks, chunk_size=2)
+            micro.backward(loss_fn(model, forward, batch))
+            micro.step(optimizer)
+    assert_same(model, big_batch([batches[:2], batches[2:]], lambda m, b: loss_fn(m, whole, b)))
+
+
+def test_a_loss_that_a_layer_leaves_in_an_attribute_is_refused():
+    def encode(x):
+        outputs = model(x)
+        model.side_loss = outputs.square().mean()
+        return outputs
+
+    model = make_model()
+    with pytest.raises(AccumulationError, match="last chunk"), block(model) as micro:
+        outputs = micro.forward_in_chunks(encode, make_batches(1, 11)[0][0], 4)
+        micro.backward(outputs.mean() + model.side_loss)

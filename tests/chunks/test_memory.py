@@ -60,8 +60,13 @@ def two_towers(micro, model, x):
     micro.backward((a * b).logsumexp(0).mean())
 
 
+def hidden_states(micro, model, x):
+    """The trunk is narrow, and the head is wide."""
+    micro.backward_in_chunks(lambda h: model[1](h).log_softmax(-1).mean(), model[0](x), CHUNK)
+
+
 def peak_of(body, rows, model):
-    """Over three windows: the later ones keep the last graph."""
+    """Over three windows."""
     loader, optimizer = wrap([torch.randn(rows, 1024, 1)] * 3), sgd(model)
     with Peak() as peak:
         for x in loader:
@@ -81,10 +86,32 @@ def test_the_count_sees_a_whole_batch():
     assert peak_of(plain, 8 * CHUNK, encoder()) > 7 * peak_of(plain, CHUNK, encoder())
 
 
-def test_a_large_constant_buffer_is_not_kept_for_each_chunk():
+@pytest.mark.parametrize("size", [10_000, 100_000])
+def test_a_constant_buffer_is_not_kept_for_each_chunk(size):
     model = encoder()
-    model.register_buffer("table", torch.zeros(100_000))
+    model.register_buffer("table", torch.zeros(size))
     assert peak_of(forward, 8 * CHUNK, model) < 1.1 * peak_of(forward, 2 * CHUNK, model)
+
+
+def auto(micro, model, x):
+    micro.backward_in_chunks(lambda chunk: model(chunk).mean(), x, "auto")
+
+
+@pytest.mark.parametrize("body", [auto, forward])
+def test_a_large_constant_buffer_is_copied_in_the_first_window_only(body):
+    model = encoder()
+    model.register_buffer("table", torch.zeros(1 << 22))
+    loader, optimizer = wrap([torch.randn(2 * CHUNK, 8, 1)] * 2), sgd(model)
+    for x in loader:
+        with Peak() as peak, accumulate(model, loader) as micro:
+            body(micro, model, x)
+            micro.step(optimizer)
+    assert peak.bytes < model.table.nbytes / 100
+
+
+def test_only_one_chunks_logits_are_alive():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 256))
+    assert peak_of(hidden_states, 8 * CHUNK, model) < 1.1 * peak_of(hidden_states, 2 * CHUNK, model)
 
 
 def test_a_failed_attempt_leaves_nothing_alive():
@@ -103,6 +130,6 @@ def test_a_failed_attempt_leaves_nothing_alive():
     model, earlier, loader = encoder(), [], wrap([torch.randn(4 * CHUNK, 2, 1)])
     for x in loader:
         with accumulate(model, loader) as micro:
-            micro.backward_in_chunks(loss_fn, x, "auto")
+            micro.backward_in_chunks(loss_fn, x, "auto", exact=False)  # with no probe to count
             micro.step(sgd(model))
     assert len(earlier) == 2 + 4

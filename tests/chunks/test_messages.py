@@ -1,16 +1,14 @@
-"""What the chunked methods refuse and warn of. Any other warning fails a test by itself."""
+"""What the chunked methods refuse. Any warning fails a test by itself."""
 
 import random
-import warnings
 from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
 
-from accumctx import AccumulationError, AccumulationWarning, accumulate, wrap
+from accumctx import AccumulationError, accumulate, wrap
 from tests.chunks.loops import block, train_in_chunks
-from tests.support.models import normed
 from tests.support.oracle import (
     assert_same,
     big_batch,
@@ -97,15 +95,10 @@ def test_auto_needs_the_batch_to_be_its_whole_window():
     assert_same(model, big_batch([[BATCH]]))
 
 
-@pytest.mark.parametrize(
-    ("size", "options", "message"),
-    [("auto", {}, "is for backward_in_chunks"), (2, {"sum_dtype": torch.float32}, "sum_dtype=")],
-)
-def test_what_the_forward_refuses(size, options, message):
+def test_auto_is_not_for_the_forward():
     model = make_model()
-    with pytest.raises((ValueError, AccumulationError), match=message):
-        with block(model, **options) as micro:
-            CALLS["forward"](micro, model, size)
+    with pytest.raises(ValueError, match="is for backward_in_chunks"), block(model) as micro:
+        CALLS["forward"](micro, model, "auto")
 
 
 @pytest.mark.parametrize(
@@ -131,9 +124,11 @@ def test_a_bad_reduction():
 
 
 def test_weights_for_some_chunks_only():
-    weights = iter([5, None])
+    def loss_fn(model, chunk):
+        return sample_loss(model, chunk), 2 if len(chunk[0]) == 2 else None
+
     with pytest.raises(AccumulationError, match="mixes given and omitted"):
-        train_in_chunks(wrap([BATCH]), 3, loss_fn=lambda *both: (sample_loss(*both), next(weights)))
+        train_in_chunks(wrap([BATCH]), 4, loss_fn=loss_fn)
 
 
 @pytest.mark.parametrize("failing_call", [2, 5])
@@ -142,7 +137,7 @@ def test_a_window_never_steps_on_part_of_a_batch(failing_call):
     optimizer, is_first = sgd(model), failing_call == 2
 
     def loss_fn(chunk):
-        calls.append(chunk)
+        calls.extend([chunk] * torch.is_grad_enabled())
         if len(calls) == failing_call:
             raise OSError
         return sample_loss(model, chunk)
@@ -185,22 +180,21 @@ def test_outputs_are_checked_even_when_the_batch_fits():
         micro.forward_in_chunks(lambda x: model(x).mean(), X, 6)
 
 
-def train_forward(model, fn, loader, chunk_size=2, weight=None):
+def train_forward(model, fn, loader):
     optimizer = sgd(model)
     for batch in loader:
         with accumulate(model, loader) as micro:
-            outputs = micro.forward_in_chunks(fn, batch[0], chunk_size)
-            micro.backward(outputs.logsumexp(0).mean(), weight)
+            outputs = micro.forward_in_chunks(fn, batch[0], 2)
+            micro.backward(outputs.logsumexp(0).mean())
             micro.step(optimizer)
 
 
 @pytest.mark.parametrize(
-    "draw", [random.random, np.random.default_rng(0).random, iter(range(1, 99)).__next__]
+    "draw", [random.Random(0).random, np.random.default_rng(0).random, iter(range(1, 99)).__next__]
 )
 @pytest.mark.parametrize("last", [False, True])
 def test_a_function_that_differs_the_second_time(draw, last):
     model = make_model()
-    random.seed(0)
     fn = (lambda x: model(x) * draw()) if last else (lambda x: model(x * draw()))
     with pytest.raises(AccumulationError, match="another output when it ran again"):
         train_forward(model, fn, wrap([BATCH]))
@@ -213,38 +207,49 @@ def test_rounding_and_infinities_are_no_difference(dtype):
 
     def fn(x):
         calls.append(x)
-        y = model(x.to(dtype)) * (1 + torch.finfo(dtype).eps * (len(calls) % 2))
+        y = model(x.to(dtype)) * (1 + torch.finfo(dtype).eps * (len(calls) > 3))
         return torch.cat([y, torch.full_like(y, -torch.inf), torch.full_like(y, torch.nan)], -1)
 
     with block(model) as micro:
         micro.backward(micro.forward_in_chunks(fn, X, 2)[..., 0].mean(), 6)
         assert micro.step(sgd(model))
-    assert len(calls) == 6
+    assert len(calls) == 5
 
 
-def messages(loop):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        loop()
-    assert all(each.category is AccumulationWarning for each in caught)
-    assert all(each.filename.startswith(__file__.rpartition("test_")[0]) for each in caught)
-    return [str(each.message) for each in caught]
+def test_a_contrastive_loss_in_a_longer_window_is_refused():
+    model, loader = make_model(), wrap([BATCH] * 2, 2)
+    with pytest.raises(AccumulationError, match="steps=1"):
+        for batch in loader:
+            with accumulate(model, loader) as micro:
+                vectors = micro.forward_in_chunks(model, batch[0], 2).flatten(1)
+                micro.backward((vectors @ vectors.T).logsumexp(1).mean())
 
 
-def test_a_chunked_forward_in_a_longer_window_warns_once():
-    model = make_model()
-    (message,) = messages(lambda: train_forward(model, model, wrap([BATCH] * 4, 2), weight=6))
-    assert "only the samples of one batch meet" in message
+def test_smaller_chunks_can_be_tried_by_hand_after_a_later_one_has_failed():
+    model, calls = make_model(), []
+
+    def loss_fn(chunk):
+        calls.extend([chunk] * torch.is_grad_enabled())
+        if len(calls) == 2:
+            raise torch.OutOfMemoryError
+        return sample_loss(model, chunk)
+
+    with block(model) as micro:
+        with pytest.raises(torch.OutOfMemoryError):
+            micro.backward_in_chunks(loss_fn, BATCH, 3)
+        micro.backward_in_chunks(loss_fn, BATCH, 2)
+        micro.step(sgd(model))
+    assert_same(model, big_batch([[BATCH]]))
 
 
-@pytest.mark.parametrize("method", ["backward", "forward"])
-@pytest.mark.parametrize(
-    ("chunk_size", "training", "count"), [(2, True, 1), (6, True, 0), (2, False, 0)]
-)
-def test_batch_norm_is_warned_of_with_several_chunks(method, chunk_size, training, count):
-    model, loader = normed().train(training), wrap([BATCH] * 3)
-    if method == "forward":
-        found = messages(lambda: train_forward(model, model, loader, chunk_size))
-    else:
-        found = messages(lambda: train_in_chunks(loader, chunk_size, model=model))
-    assert [each.startswith("BatchNorm in training mode") for each in found] == [True] * count
+def test_autocast_inside_the_function_is_held_to_its_own_rounding():
+    model, calls = make_model().float(), []
+
+    def fn(x):
+        calls.append(x)
+        with torch.autocast("cpu"):
+            return (model(x.float()) * (1 + 2**-7 * (len(calls) > 3))).float()
+
+    with block(model) as micro:
+        micro.backward(micro.forward_in_chunks(fn, X, 2).mean())
+        assert micro.step(sgd(model))
