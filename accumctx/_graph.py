@@ -16,6 +16,7 @@ Edge = tuple[Any, int]  # a node, and which of its outputs
 Shape = list[int]
 
 FUNCTION = "Function"  # the kind of a node that hides what it computes: compiled, fused or custom
+HAS_ROWS = "_accumctx_has_rows"  # marks a leaf that stands for activations, and is no parameter
 RESHAPES = frozenset(
     "View UnsafeView ReshapeAlias Squeeze Unsqueeze Expand Alias Clone ToCopy T Transpose "
     "Permute".split()
@@ -152,6 +153,8 @@ def is_of_parameters(edge: Edge) -> bool:
             continue
         seen.add(edge)
         kind, inputs, size = kind_of(edge[0]), inputs_of(edge), math.prod(shape_of(edge))
+        if kind == "AccumulateGrad" and hasattr(edge[0].variable, HAS_ROWS):
+            return False
         if kind in _LAYERS or kind in SELECTIONS:
             if kind != "Mm" or len(inputs) < 2:  # W @ W.T is one
                 return False

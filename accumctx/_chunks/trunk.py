@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._batches import arrays_in
+from .._graph import HAS_ROWS
 from .cutting import with_own_containers
 
 
@@ -17,6 +18,9 @@ class Trunk:
     def __init__(self, batch: Any) -> None:
         tensors = [each for each in arrays_in(batch) if getattr(each, "requires_grad", False)]
         self.leaves = {tensor: tensor.detach().requires_grad_() for tensor in tensors}
+        for leaf in self.leaves.values():
+            if leaf.dim():  # a scalar is the same for each chunk, so any weight is right for it
+                setattr(leaf, HAS_ROWS, True)
         self.batch = batch  # with the leaves, at which each chunk's backward stops
         if tensors:
             self.batch = with_own_containers(batch, lambda t: self.leaves.get(t, t))
