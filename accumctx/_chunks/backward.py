@@ -92,9 +92,8 @@ class ChunkedBackward:
     def _finish_batch(self) -> None:
         """One backward through the trunk, if there is one. The window closes just before it."""
         term, loss = replace(self.template, is_padding=True), self.trunk.as_loss()
-        term.loss = (
-            torch.zeros_like(self.window.loss(), requires_grad=True) if loss is None else loss
-        )
+        zero = torch.zeros_like(self.window.loss())  # on filler, `window_loss` takes its dtype
+        term.loss = zero.requires_grad_() if loss is None else loss.to(zero)
         term.hands_on, term.backward = self._has_weight, self.window.model.replicas.last_backward
         self.add(term)
 
@@ -126,6 +125,8 @@ class ChunkedBackward:
                     self._rows_running = len(rows)
                     chunk = batch if count == 1 else self.cutter.take(batch, rows)
                     self._add_chunk(term, chunk, number, is_last=number == count - 1)
+        if self.exact and count > 1:  # not sooner, as a new attempt forgets the verdict
+            model.history.probed.add(identity_of(self.loss_fn))
 
     def _add_chunk(self, term: Term, chunk: Any, number: int, *, is_last: bool) -> None:
         """A function of its own, so that nothing of one chunk is alive during the next."""
@@ -153,8 +154,6 @@ class ChunkedBackward:
             self._norms.check()
         if self._probe is not None and number < 2 and self._probe.finds_fault(term):
             window.refuse(Refusal.CHUNKS_DO_NOT_ADD_UP)
-        if number == 1 and self.exact:
-            model.history.probed.add(identity_of(self.loss_fn))
 
         self.add(term)
         self.has_added = True

@@ -85,7 +85,7 @@ class FSDPAdapter(Adapter):
             for unit in groups:
                 leaves = {getattr(each, "_unsharded_param", None) for each in unit.fsdp_params}
                 if leaves & of_head and leaves & of_trunk:
-                    names = ", ".join(type(module).__name__ for module in unit.modules)
+                    names = ", ".join(type(m).__name__.removeprefix("FSDP") for m in unit.modules)
                     raise AccumulationError(
                         f"fully_shard([{names}]) has grouped the head with a module of the trunk, "
                         "whose weights each chunk's backward would free too early. Leave both to "
