@@ -337,7 +337,9 @@ def test_nothing_is_refused_in_a_window_of_one_batch(loss_fn):
 def test_chunks_are_refused_as_batches_are(name):
     loss_fn, advice, _ = REFUSED[name]
     with pytest.raises(AccumulationError, match=advice):
-        train_in_chunks(windows([WINDOW]), 5, model=(model := tagger()), loss_fn=loss_fn)
+        train_in_chunks(
+            windows([WINDOW]), 5, model=(model := tagger()), loss_fn=loss_fn, exact=False
+        )
     assert_same(model, tagger())
 
 
@@ -374,7 +376,8 @@ def test_a_sum_trains_as_a_sum_or_as_the_mean_that_it_is_said_to_be(loss_fn):
 
 def test_a_chunks_sum_may_be_said_to_be_a_mean():
     loader, loss_fn = windows([WINDOW]), SUMS["scaled"]
-    model, _ = train_in_chunks(loader, 4, model=tagger(), loss_fn=loss_fn, reduction="mean")
+    options = {"reduction": "mean", "exact": False}  # as their mean is not the batch's sum
+    model, _ = train_in_chunks(loader, 4, model=tagger(), loss_fn=loss_fn, **options)
     assert_same(model, wanted(lambda *both: loss_fn(*both) / 3))
 
 

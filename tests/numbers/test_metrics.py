@@ -139,7 +139,7 @@ def test_the_default_weight_is_the_samples_and_in_mid_window_the_mean_is_so_far(
         so_far.append(batch)
         with accumulate(model, loader) as micro:
             if in_chunks:
-                micro.backward_in_chunks(loss_fn, batch, 2, reduction=reduction)
+                micro.backward_in_chunks(loss_fn, batch, 2, reduction=reduction, exact=False)
             else:
                 loss, _, metrics = loss_fn(batch)
                 micro.backward(loss, metrics=metrics, reduction=reduction)
