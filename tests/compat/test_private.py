@@ -15,6 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from accumctx import _graph, _sums, _torch
 from accumctx._check.trials import Observer, doubled
+from accumctx._chunks.forward import _next_node_number
 from accumctx._data import loaders, map_style
 from accumctx._data.reader import pass_token
 from accumctx._data.stateful import point_state_at
@@ -181,8 +182,32 @@ def test_a_stateful_loader_tells_of_a_pass_that_it_has_begun_or_been_loaded_for(
 
 def test_a_graph_node_tells_its_gradients_dtypes():
     half = torch.ones(1, requires_grad=True).half()
-    assert _torch.uses_fp16(half.float().sum())
-    assert not _torch.uses_fp16(torch.ones(1, requires_grad=True).sum())
+    assert _torch.dtypes_in(half.float().sum()) == {torch.float16, torch.float32}
+
+
+def test_graph_nodes_are_numbered_in_order_and_leaves_come_after_all():
+    leaf = torch.ones(1, requires_grad=True)
+    older, began = leaf.exp(), _next_node_number()
+    newer = older * leaf
+    assert older.grad_fn._sequence_nr() < began <= newer.grad_fn._sequence_nr()
+    assert newer.grad_fn._sequence_nr() < _next_node_number()
+    assert newer.grad_fn.next_functions[1][0]._sequence_nr() > 2**62
+    assert _torch.leaves_of(newer) == [leaf]
+
+
+def test_a_tensor_tells_of_its_hooks():
+    leaf = torch.ones(1, requires_grad=True)
+    assert not leaf._backward_hooks
+    with leaf.register_hook(print):
+        assert leaf._backward_hooks
+    assert not leaf._backward_hooks
+
+
+def test_a_modules_table_of_buffers_can_be_written():
+    for module in nn.BatchNorm1d(2), torch.jit.script(nn.BatchNorm1d(2)):
+        assert dict(module._buffers).keys() == dict(module.named_buffers()).keys()
+        module._buffers["running_mean"] = ones = torch.ones(2)
+        assert module.running_mean is ones
 
 
 def test_a_product_tells_its_constant_factor():

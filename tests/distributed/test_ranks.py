@@ -54,7 +54,7 @@ def test_sharded(case):
 
 def some_need_fsdp(module):
     cases = cases_of(module)
-    return [pytest.param(c, marks=[needs_fsdp] * ("fsdp" in c or "tensor" in c)) for c in cases]
+    return [pytest.param(c, marks=[needs_fsdp] * ("sdp" in c or "tensor" in c)) for c in cases]
 
 
 @pytest.mark.parametrize("case", some_need_fsdp(chunks))

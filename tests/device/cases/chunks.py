@@ -1,5 +1,6 @@
 """A batch that is cut into chunks on the device: its result, its dropout, and the host's waits."""
 
+import copy
 import itertools
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from accumctx import accumulate, wrap
+from tests.chunks import loops
 from tests.support.devices import (
     DEVICE_ONLY,
     WITH_CPU,
@@ -19,8 +21,9 @@ from tests.support.devices import (
     on_ranks,
     to_device,
 )
+from tests.support.hidden_states import LanguageModel, chunked_head, whole_head
 from tests.support.launch import over
-from tests.support.oracle import make_model, sample_loss, sgd
+from tests.support.oracle import assert_same, make_model, sample_loss, sgd
 from tests.support.ranks import mine
 from tests.support.sharding import sharded
 from tests.support.uneven_chunks import (
@@ -56,6 +59,7 @@ METHODS = {
     "fixed": (Counting, backward_in_chunks(sort=True), per_token),
     "auto": (Counting, backward_in_chunks(needs_small_chunks, "auto"), per_sample),
     "forward": (Encoder, chunked_contrastive, contrastive),
+    "encoder": (Counting, chunked_contrastive, contrastive),
     "gather": (Counting, plain_contrastive, contrastive),
 }
 
@@ -69,6 +73,49 @@ def case_the_whole_batch(method, scaled):
     log = run(model, block, to_device(ALONE[0]), scaler=scaler)
     assert_matches(model, log, whole_batches(make(), loss_fn, ALONE, 1))
     assert next(model.buffers()).item() == sum(len(batch[0]) for batch in ALONE[0])
+
+
+@over(*itertools.product(["cross-entropy", "GRPO"], [1, 3]))
+def case_hidden_states(loss, steps):
+    """The host cannot see that some chunks weigh 0, nor that a whole batch does."""
+    needs_float64()
+    batches, model = copy.deepcopy(ALONE[0]), to_device(LanguageModel(tied=True))
+    batches[0][2][:4] = False
+    batches[1][2][:] &= steps == 1
+    wanted = whole_batches(LanguageModel(tied=True), whole_head(loss), [batches], steps)
+    assert_matches(model, run(model, chunked_head(loss), to_device(batches), steps), wanted)
+
+
+def case_hidden_states_make_the_host_wait_once_in_a_window():
+    """For the weights that were read from the chunks' losses."""
+    model, seen = to_device(LanguageModel()), []
+    loader, optimizer = wrap(to_device(hands_of([13] * 8)[0]), 2), sgd(model)
+    with host_waits() as waits:
+        for batch in loader:
+            with accumulate(model, loader) as micro:
+                chunked_head("cross-entropy")(micro, model, batch)
+                micro.step(optimizer)
+            seen.append(len(waits))
+            waits.clear()
+    assert seen[2:] == [0, 1] * 3, seen
+
+
+def case_dropout_on_the_host_and_on_the_device():
+    """Each has a backward thread of its own."""
+    needs_float64()
+    first, second = (nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.3)).double() for _ in range(2))
+    model, x = nn.ModuleList([first, to_device(second)]), ALONE[0][0][0][:12]
+
+    def loss_of(forward):
+        torch.manual_seed(1)
+        torch.get_device_module(device()).manual_seed(1)
+        return forward(lambda rows: model[1](to_device(model[0](rows)))).logsumexp(0).mean()
+
+    loss = loss_of(lambda fn: torch.cat([*map(fn, x.split(CHUNK))]))
+    wanted = torch.autograd.grad(loss, list(model.parameters()))
+    with loops.block(model) as micro:
+        micro.backward(loss_of(lambda fn: micro.forward_in_chunks(fn, x, CHUNK)))
+    assert_same(loops.grads(model), wanted)
 
 
 @over("fixed", "auto", "forward")
@@ -120,7 +167,12 @@ def case_fixed_caps_do_not_make_the_host_wait(method, cap):
 
 
 @on_ranks(DEVICE_ONLY)
-@over(*itertools.product(["ddp"], METHODS), ("fsdp", "fixed"), ("fsdp", "gather"))
+@over(
+    *itertools.product(["ddp"], ["fixed", "auto", "forward", "gather"]),
+    ("fsdp", "fixed"),
+    ("fsdp", "gather"),
+    ("fsdp", "encoder"),
+)
 def case_two_ranks(wrapper, method):
     make, block, loss_fn = METHODS[method]
     model = to_device(make())

@@ -123,11 +123,12 @@ def case_rows_are_gathered_within_a_ddp_group():
     assert_matches(model, log, whole_batches(Encoder(), contrastive, LARGE_HANDS[pair::2], 1))
 
 
-@over("gather", "chunks")
+@over("gather", "forward", "chunks")
 def case_fsdp_hybrid_with_large_batches(method):
     model = sharded(init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")))
     block, loss_fn = {
         "gather": (plain_contrastive, contrastive),
+        "forward": (chunked_contrastive, contrastive),
         "chunks": (backward_in_chunks(), per_token),
     }[method]
     log = run(model, block, mine(LARGE_HANDS))

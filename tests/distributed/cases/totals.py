@@ -428,7 +428,8 @@ def case_metrics_count_once_when_auto_starts_again_on_one_rank(counted):
 
     def loss_fn(chunk):
         result = loss_and_metrics(model, chunk)
-        if dist.get_rank() == 0 and next(calls) == 1:  # the first chunk has been added by then
+        # The first chunk has been added by then. The probe's calls have no graph.
+        if dist.get_rank() == 0 and torch.is_grad_enabled() and next(calls) == 1:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return result
 
