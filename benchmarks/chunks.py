@@ -156,6 +156,46 @@ def measure_memory(length):
     table([f"rows of {length} tokens", "peak memory at 32 rows", "at 512 rows", "ratio"], rows)
 
 
+def measure_hidden_states(words=32_000, tokens=2048, size=256):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    layers = {"num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
+    config = LlamaConfig(vocab_size=words, hidden_size=64, use_cache=False, **layers)
+    race = Race(model := LlamaForCausalLM(config))
+    batch = tuple(torch.randint(words, (2, 8, tokens // 8)))
+
+    def rows(batch):
+        outputs = model(batch[0], logits_to_keep=1, output_hidden_states=True)
+        return outputs.hidden_states[-1].flatten(0, 1), batch[1].flatten()
+
+    def head_loss(chunk):
+        hidden, labels = chunk
+        return F.cross_entropy(model.lm_head(hidden), labels)
+
+    def in_chunks(micro, batch):
+        micro.backward_in_chunks(head_loss, rows(batch), size)
+
+    def torchs_own():
+        hidden, labels = rows(batch)
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=size)
+        F.linear_cross_entropy(hidden, model.lm_head.weight, labels, options=options).backward()
+
+    loops = {
+        "the plain loss": race.by_hand(lambda: head_loss(rows(batch)).backward()),
+        "`backward_in_chunks`": race.with_accumctx(in_chunks, batch),
+    }
+    if hasattr(F, "linear_cross_entropy"):  # from torch 2.13
+        loops["`linear_cross_entropy`"] = race.by_hand(torchs_own)
+    title = f"a Llama's logits, {tokens:,} tokens of {words:,} words"
+    race.compare(title, loops, rounds=7)
+    peaks = {name: peak_bytes(loop) for name, loop in loops.items()}
+    plain = peaks["the plain loss"]
+    table(
+        [title, "peak memory", "over the first row"],
+        [[name, f"{peak / 2**20:.0f} MiB", f"{peak / plain:.3f}"] for name, peak in peaks.items()],
+    )
+
+
 def time_sentence_transformers(pairs=64, size=CHUNK):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.losses import (
@@ -196,4 +236,5 @@ def main(peers):
         time_forward(length, rounds)
         measure_memory(length)
     if peers:
+        measure_hidden_states()
         time_sentence_transformers()

@@ -2,7 +2,8 @@
 
 Fine-tunes distilbert/distilgpt2 (a 350 MB download) with LoRA to describe Python's standard
 functions. Only the answers are scored, micro-batches are packed by length under a token budget,
-and a run that is stopped resumes from its checkpoint. Needs: pip install ".[examples]"
+the logits are made for 64 tokens at a time, and a run that is stopped resumes from its checkpoint.
+Needs: pip install ".[examples]"
 """
 
 import argparse
@@ -15,6 +16,7 @@ import statistics
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -63,6 +65,12 @@ optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad]
 generators = [torch] if device == "cpu" else [torch, torch.get_device_module(device)]
 
 
+def head_loss(chunk):
+    # Gemma 2, Cohere and Granite also cap or scale their logits, which would have to be done here.
+    hidden, answers = chunk
+    return F.cross_entropy(model.get_output_embeddings()(hidden), answers)
+
+
 def save():
     state = get_peft_model_state_dict(model), optimizer.state_dict(), train.state_dict()
     rngs = [generator.get_rng_state() for generator in generators]
@@ -82,8 +90,9 @@ with tqdm(total=train.total_steps(args.epochs), initial=train.state.global_step)
     for _ in range(train.state.epoch, args.epochs):
         for tokens, labels in train:
             with accumulate(model, train) as micro:
-                loss = model(input_ids=tokens.to(device), labels=labels.to(device)).loss
-                micro.backward(loss)
+                outputs = model(tokens.to(device), logits_to_keep=1, output_hidden_states=True)
+                hidden, answers = outputs.hidden_states[-1][:, :-1], labels[:, 1:].to(device)
+                micro.backward_in_chunks(head_loss, (hidden.flatten(0, 1), answers.flatten()), 64)
                 micro.step(optimizer, max_grad_norm=1.0)
             if micro.sync_gradients:
                 bar.set_postfix(loss=f"{micro.window_loss:.4f}", refresh=False)

@@ -45,7 +45,7 @@ def loss_fn(chunk):
     tokens, scored, old_log_probs, advantages = chunk
     ratios = (log_probs(tokens) - old_log_probs).exp()
     gains = torch.minimum(ratios * advantages, ratios.clamp(0.8, 1.2) * advantages)
-    return -(gains * scored).sum() / scored.sum(), scored.sum()
+    return -(gains * scored).sum() / scored.sum()
 
 
 def rollouts():
