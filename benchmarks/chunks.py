@@ -207,7 +207,9 @@ def time_sentence_transformers(pairs=64, size=CHUNK):
     text = "\n\n".join(pydoc_data.topics.topics.values())
     paragraphs = [part for part in text.split("\n\n") if part.strip()]
     neighbours = random.Random(0).sample(list(itertools.pairwise(paragraphs)), pairs)
-    batch = [dict(model.preprocess(list(side))) for side in zip(*neighbours, strict=True)]
+    sides = [list(side) for side in zip(*neighbours, strict=True)]
+    batch = [dict(model.preprocess(side)) for side in sides]
+    both_sides = dict(model.preprocess(sides[0] + sides[1]))
     race, cached = Race(model), CachedMultipleNegativesRankingLoss(model, mini_batch_size=size)
 
     def encode(chunk):
@@ -215,15 +217,18 @@ def time_sentence_transformers(pairs=64, size=CHUNK):
         trimmed = {key: v[:, :longest] if torch.is_tensor(v) else v for key, v in chunk.items()}
         return model(trimmed)["sentence_embedding"]
 
-    def in_chunks(micro, batch):
-        first, second = (
-            micro.forward_in_chunks(encode, side, size, lengths=side["attention_mask"].sum(1))
-            for side in batch
-        )
+    def in_chunks(micro, calls):
+        vectors = [
+            micro.forward_in_chunks(encode, texts, size, lengths=texts["attention_mask"].sum(1))
+            for texts in calls
+        ]
+        first, second = torch.cat(vectors).chunk(2)
         micro.backward(F.cross_entropy(cached.scale * first @ second.T, torch.arange(pairs)))
 
     loops = {
-        "`forward_in_chunks` with `lengths`": race.with_accumctx(in_chunks, tuple(batch)),
+        # Among twice as many texts, each finds neighbours that are closer to its own length.
+        "`forward_in_chunks` with `lengths`": race.with_accumctx(in_chunks, (both_sides,)),
+        "the same, with a call for each side": race.with_accumctx(in_chunks, tuple(batch)),
         "sentence-transformers": race.by_hand(lambda: cached(batch, None).backward()),
     }
     race.compare("all-MiniLM-L6-v2", loops, rounds=2)

@@ -30,7 +30,7 @@ class LanguageModel(nn.Module):
 
 
 def words_of(numbers):
-    return numbers.abs().mul(9).long() % WORDS
+    return numbers.abs().mul(4).clamp(max=WORDS - 1).long()
 
 
 def head_of(model):

@@ -79,10 +79,10 @@ def case_the_whole_batch(method, scaled):
 def case_hidden_states(loss, steps):
     """The host cannot see that some chunks weigh 0, nor that a whole batch does."""
     needs_float64()
-    batches, model = copy.deepcopy(ALONE[0]), to_device(LanguageModel(tied=True))
+    batches, model = copy.deepcopy(ALONE[0]), to_device(LanguageModel())
     batches[0][2][:4] = False
     batches[1][2][:] &= steps == 1
-    wanted = whole_batches(LanguageModel(tied=True), whole_head(loss), [batches], steps)
+    wanted = whole_batches(LanguageModel(), whole_head(loss), [batches], steps)
     assert_matches(model, run(model, chunked_head(loss), to_device(batches), steps), wanted)
 
 
