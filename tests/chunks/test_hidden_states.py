@@ -12,12 +12,11 @@ from tests.chunks.loops import block, grads
 from tests.support.hidden_states import (
     LOSSES,
     LanguageModel,
-    by_token,
     chunked_head,
-    cross_entropy,
     whole_head,
+    with_totals,
 )
-from tests.support.oracle import assert_same, big_batch, chunked, make_batches, make_model, sgd
+from tests.support.oracle import assert_same, make_batches, make_model, sgd
 from tests.support.uneven_chunks import HANDS, assert_matches, run, whole_batches
 
 X = make_batches(1, 11)[0][0]
@@ -55,19 +54,8 @@ def test_chunks_of_weight_0_and_a_whole_batch_of_them_with_a_nan_trunk(given, pl
 def test_totals():
     batches, model = copy.deepcopy(HANDS[0]), LanguageModel(tied=True)
     batches[0][2][:4] = False
-    wanted = big_batch(chunked(batches, 2), lambda *b: whole_head("cross-entropy")(*b)[0], model)
-    loader, optimizer = wrap(batches, 2, totals=lambda b: {"tokens": b[2].sum()}), sgd(model)
-
-    def head_loss(chunk):
-        loss, tokens = cross_entropy(model.head, *chunk)
-        return (loss.nan_to_num() * tokens / micro.totals["tokens"]), tokens
-
-    for batch in loader:
-        with accumulate(model, loader) as micro:
-            rows = by_token(model(batch[0])[1], batch)
-            micro.backward_in_chunks(head_loss, rows, 20, reduction="sum")
-            micro.step(optimizer)
-    assert_same(model, wanted)
+    wanted, _ = whole_batches(model, whole_head("cross-entropy"), [batches], 2)
+    assert_same(with_totals(model, batches), wanted)
 
 
 def test_sum_dtype():

@@ -4,7 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.support.oracle import TOKENS
+from accumctx import accumulate, wrap
+from tests.support.oracle import TOKENS, sgd
 
 WORDS = 7
 TEACHER = torch.linspace(-2, 2, 3 * WORDS, dtype=torch.float64).view(3, WORDS).sin()
@@ -104,3 +105,19 @@ def chunked_head(name, *, given=False, auto=False, **options):
         micro.backward_in_chunks(head_loss, rows, "auto" if auto else size, **options)
 
     return block
+
+
+def with_totals(model, batches):
+    """Trains on the cross-entropy at steps=2, as a sum over the window's count of tokens."""
+    loader, optimizer = wrap(batches, 2, totals=lambda b: {"tokens": b[2].sum()}), sgd(model)
+
+    def head_loss(chunk):
+        loss, tokens = cross_entropy(head_of(model), *chunk)
+        return loss.nan_to_num() * tokens / micro.totals["tokens"], tokens
+
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            rows = by_token(model(batch[0])[1], batch)
+            micro.backward_in_chunks(head_loss, rows, 2 * TOKENS, reduction="sum")
+            micro.step(optimizer)
+    return model

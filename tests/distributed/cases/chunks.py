@@ -16,7 +16,16 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from accumctx import AccumulationError, accumulate, wrap
-from tests.support.hidden_states import LOSSES, LanguageModel, chunked_head, whole_head
+from tests.support.hidden_states import (
+    LOSSES,
+    LanguageModel,
+    chunked_head,
+    cross_entropy,
+    head_of,
+    log_probabilities,
+    whole_head,
+    with_totals,
+)
 from tests.support.launch import over
 from tests.support.models import Lookup, Recomputed, compiled, deep, normed
 from tests.support.oracle import assert_same, big_batch, flat, make_model, sgd, token_loss
@@ -487,10 +496,46 @@ def case_hidden_states_with_inputs(kind):
     assert_matches(model, run(model, block), whole_batches(start, whole_head("GRPO"), HANDS, 1))
 
 
-@over("fsdp norm and head", "fsdp embedding and head")
-def case_a_head_that_is_grouped_with_the_trunk_is_named(kind):
+@over("ddp", "fsdp", "fsdp head")
+def case_hidden_states_with_totals(kind):
+    model = with_totals(language_model(kind, False)[0], mine(HANDS))
+    assert_same(model, whole_batches(LanguageModel(), whole_head("cross-entropy"), HANDS, 2)[0])
+
+
+@over("ddp", "fsdp", "fsdp head")
+def case_only_the_scored_tokens_are_passed_and_a_batch_has_none(kind):
+    def block(micro, model, batch):
+        rows = [field[batch[2]] for field in (model(batch[0])[1], *batch)]
+        micro.backward_in_chunks(lambda chunk: cross_entropy(head_of(model), *chunk)[0], rows, 16)
+
+    hands, model = copy.deepcopy(HANDS), language_model(kind, False)[0]
+    hands[1][0][2][:] = hands[0][1][2][:] = False
+    wanted = whole_batches(LanguageModel(), whole_head("cross-entropy"), hands, 2)
+    assert_matches(model, run(model, block, mine(hands), 2), wanted)
+
+
+def replayed_head(micro, model, batch):
+    def score(chunk):
+        return log_probabilities(head_of(model), *chunk)
+
+    scores = micro.forward_in_chunks(score, (model(batch[0])[1], batch[1]), CHUNK)
+    micro.backward(-(scores * batch[2]).sum() / batch[2].sum())
+
+
+@over(*itertools.product(["ddp", "fsdp", "fsdp held"], [True]), ("fsdp head", False))
+def case_a_chunked_forward_on_hidden_states(kind, tied):
+    model, options = language_model(kind, tied)
+    wanted = whole_batches(LanguageModel(tied=tied), whole_head("cross-entropy"), HANDS, 2)
+    assert_matches(model, run(model, replayed_head, steps=2, **options), wanted)
+
+
+@over(
+    *itertools.product(["fsdp norm and head", "fsdp embedding and head"], ["backward", "forward"])
+)
+def case_a_head_that_is_grouped_with_the_trunk_is_named(kind, method):
+    block = replayed_head if method == "forward" else chunked_head("cross-entropy")
     with pytest.raises(AccumulationError, match=r"fully_shard\(\[.*, Linear\]\) has grouped"):
-        run(language_model(kind, False)[0], chunked_head("cross-entropy"))
+        run(language_model(kind, False)[0], block)
 
 
 @over("ddp", "fsdp")
