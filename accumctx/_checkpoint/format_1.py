@@ -1,9 +1,15 @@
 """The shape and type of everything in a state of format 1.
 
 Every state that a release has written must fit, so a key that is added later is optional.
-"""
+A shape is written as data:
 
-from __future__ import annotations
+    {"a": x, "b?": y}    a mapping with "a" and perhaps "b". Other keys are ignored
+    [x]                  any number of items
+    (x, y)               one item for each
+    {"this", "that"}     one of these words
+    bool                 a value of this type
+    a function           it is given the value, and returns a verdict or the shape to hold it to
+"""
 
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -13,227 +19,142 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Given a value and its name, a shape yields the name of each part that is missing or wrong.
-Shape = Callable[[Any, str], Iterator[str]]
-
 _SEQUENCES = (list, tuple)  # many ways of storing data turn one into the other
 
 
-# Words with which to describe nested plain data
+def _faults(value: Any, shape: Any, name: str) -> Iterator[str]:
+    """The name of each part of `value` that is missing or wrong."""
+    while callable(shape):
+        shape = isinstance(value, shape) if isinstance(shape, type) else shape(value)
+    if isinstance(shape, set):
+        shape = isinstance(value, str) and value in shape
+    if isinstance(shape, list) and isinstance(value, _SEQUENCES):
+        shape = tuple(shape) * len(value)
 
-
-def where(holds: Callable[[Any], bool]) -> Shape:
-    """A value of which `holds` is true."""
-
-    def faults(value: Any, name: str) -> Iterator[str]:
-        if not holds(value):
-            yield name
-
-    return faults
-
-
-def one_of(*words: str) -> Shape:
-    return where(lambda value: isinstance(value, str) and value in words)
-
-
-def none_or(shape: Shape) -> Shape:
-    return lambda value, name: iter(()) if value is None else shape(value, name)
-
-
-def list_of(shape: Shape) -> Shape:
-    """Any number of items of one shape."""
-
-    def faults(value: Any, name: str) -> Iterator[str]:
-        if not isinstance(value, _SEQUENCES):
-            yield name
-            return
-        for place, item in enumerate(value):
-            yield from shape(item, f"{name}[{place}]")
-
-    return faults
-
-
-def row(*shapes: Shape) -> Shape:
-    """One item for each of `shapes`."""
-
-    def faults(value: Any, name: str) -> Iterator[str]:
-        if not isinstance(value, _SEQUENCES) or len(value) != len(shapes):
-            yield name
-            return
-        for place, shape in enumerate(shapes):
-            yield from shape(value[place], f"{name}[{place}]")
-
-    return faults
-
-
-def record(required: Mapping[str, Shape], optional: Mapping[str, Shape] | None = None) -> Shape:
-    """A mapping with these keys. Any others are ignored."""
-
-    def faults(value: Any, name: str) -> Iterator[str]:
-        if not isinstance(value, Mapping):
-            yield name
-            return
-        for key, shape in {**required, **(optional or {})}.items():
+    if isinstance(shape, dict) and isinstance(value, Mapping):
+        for written, part_shape in shape.items():
+            key = written.removesuffix("?")
             part = f"{name}[{key!r}]" if name else key
             if key in value:
-                yield from shape(value[key], part)
-            elif key in required:
+                yield from _faults(value[key], part_shape, part)
+            elif key == written:
                 yield part
-
-    return faults
-
-
-def all_of(*shapes: Shape) -> Shape:
-    """Each shape in turn, up to the first that finds a fault. So each may rely on those before."""
-
-    def faults(value: Any, name: str) -> Iterator[str]:
-        for shape in shapes:
-            if found := list(shape(value, name)):
-                yield from found
-                return
-
-    return faults
+    elif isinstance(shape, tuple) and isinstance(value, _SEQUENCES) and len(value) == len(shape):
+        for place, item in enumerate(value):
+            yield from _faults(item, shape[place], f"{name}[{place}]")
+    elif shape is not True:
+        yield name
 
 
-def chosen_by(choose: Callable[[Any], Shape]) -> Shape:
-    """The shape that `choose` picks on seeing the value."""
-    return lambda value, name: choose(value)(value, name)
+def _none_or(shape: Any) -> Callable[[Any], Any]:
+    return lambda value: True if value is None else shape
 
 
-# Single values
-
-_ANYTHING = where(lambda value: True)
-_FLAG = where(lambda value: isinstance(value, bool))
-_TEXT = where(lambda value: isinstance(value, str))
-_FLOAT = where(lambda value: isinstance(value, float))
-_INTEGER = where(lambda value: isinstance(value, Integral) and not isinstance(value, bool))
-_COUNT = all_of(_INTEGER, where(lambda value: value >= 0))
-# An option as the user gave it, such as `persistent_workers=0`. Only its truth is read.
-_OPTION = where(lambda value: not isinstance(value, (str, list, tuple, Mapping, Tensor)))
+def _integer(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-# Random generators
+def _count(value: Any) -> bool:
+    return _integer(value) and int(value) >= 0
 
 
-def _accepted_by(set_state: Callable[[Any], object]) -> Shape:
-    """A state that a spare generator takes."""
-
-    def is_accepted(value: Any) -> bool:
-        try:
-            set_state(value)
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            return False
-        return True
-
-    return where(is_accepted)
+def _option(value: Any) -> bool:
+    """As the user gave it, such as `persistent_workers=0`. Only its truth is read."""
+    return not isinstance(value, (str, list, tuple, Mapping, Tensor))
 
 
-# On any device, as torch.load(map_location=) moves it.
-_BYTES = where(
-    lambda value: isinstance(value, Tensor) and value.dtype == torch.uint8 and value.ndim == 1
-)
-_TORCH_RNG = all_of(_BYTES, _accepted_by(lambda state: torch.Generator().set_state(state.cpu())))
-_PYTHON_RNG = all_of(
-    row(_COUNT, list_of(_COUNT), none_or(_FLOAT)),
-    _accepted_by(lambda state: random.Random(0).setstate(state)),
-)
-_NUMPY_RNG = row(one_of("MT19937"), row(*[_COUNT] * 624), _COUNT, _COUNT, _FLOAT)
+def _bytes(value: Any) -> bool:
+    """On any device, as torch.load(map_location=) moves it."""
+    return isinstance(value, Tensor) and value.dtype == torch.uint8 and value.ndim == 1
 
 
-# The place, for one kind of loader
+def _torch_rng(state: Any) -> bool:
+    return _bytes(state) and _accepts(torch.Generator().set_state, state.cpu())
 
 
-def _place(*, source: Shape, in_a_pass: Shape, between_passes: Shape) -> Shape:
-    """`source` describes the loader's settings, and the other two the "order" of a mark."""
-    begun = record({"order": none_or(in_a_pass)})
-    not_begun = record({"order": none_or(between_passes)})
-    mark = all_of(
-        record({"position": _COUNT, "begun": _FLAG, "exhausted": _FLAG, "reach": _COUNT}),
-        chosen_by(lambda mark: begun if mark["begun"] else not_begun),
-    )
-    return record(
-        {
-            "rank": _COUNT,
-            "ranks": _COUNT,
-            "source": source,
-            "tail": one_of("step", "carry", "drop"),
-            "steps": none_or(row(_COUNT, _COUNT)),
-            "mark": none_or(mark),
-            "carried": list_of(row(none_or(mark), _COUNT)),
-            "micro_step": _COUNT,
-            "owed": list_of(_FLAG),
-        },
-        optional={"schedulers": list_of(_INTEGER)},
-    )
+def _python_rng(state: Any) -> Any:
+    return _accepts(random.Random(0).setstate, state) and (_count, [_count], _none_or(float))
 
 
-_LENGTH = {"length": none_or(_COUNT)}
-_MAP_STYLE_SETTINGS = {
-    "dataset size": none_or(_COUNT),
-    "batch_size": none_or(_INTEGER),
-    "sampler": _TEXT,
-    "sampler seed": list_of(_INTEGER),
-    "sampler shuffle": _FLAG,
+def _accepts(set_spare_generator: Callable[[Any], object], state: Any) -> bool:
+    try:
+        set_spare_generator(state)
+    except Exception:
+        return False
+    return True
+
+
+# A loader's settings, which are the "source" of a place
+
+_LENGTH = {"length": _none_or(_count)}
+_MAP_STYLE = {
+    "dataset size": _none_or(_count),
+    "batch_size": _none_or(_integer),
+    "sampler": str,
+    "sampler seed": [_integer],
+    "sampler shuffle": bool,
 }
-_ANY_LOADER = record(_LENGTH, optional=_MAP_STYLE_SETTINGS)
-_NO_ORDER = where(lambda value: value is None)
-_EPOCHS = list_of(none_or(_INTEGER))
-_PASSES = {"passes": _INTEGER}
-_GENERATORS = {"generators": list_of(_BYTES), "live_workers": _FLAG}
-_BEYOND_TORCH = {"python": _PYTHON_RNG, "numpy": _NUMPY_RNG}
-_STREAM = record(
-    {"before": _COUNT},
-    optional={"first": _COUNT, "generators": list_of(_BYTES), "torch": _TORCH_RNG}
-    | _PASSES
-    | _BEYOND_TORCH,
-)
+_ANY_LOADER = _LENGTH | {f"{key}?": shape for key, shape in _MAP_STYLE.items()}
+
+
+def _window_sampler(source: Mapping[str, Any]) -> dict[str, Any]:
+    measure = "window_tokens" if "window_tokens" in source else "window_size"
+    counts = dict.fromkeys(["dataset size", measure, "checksum of lengths"], _count)
+    flags = dict.fromkeys(["shuffle", "drop_last", "group_by_length"], bool)
+    return {**counts, **flags, "seed": _integer}
+
+
+# A source's state, which is the "order" of a mark
+
+_NUMPY_RNG = {"MT19937"}, (_count,) * 624, _count, _count, float
+_MAY_SHUFFLE = {"passes?": _integer, "python?": _python_rng, "numpy?": _NUMPY_RNG}
+_EPOCHS = {"epochs": [_none_or(_integer)]}
+_STREAM = {"before": _count, "first?": _count, "generators?": [_bytes], "torch?": _torch_rng}
 # What is under "state" is of the loader's own design, and is its to judge.
-_OWN_STATE = record(
-    {"state": _ANYTHING, "epochs": _EPOCHS}, optional=_PASSES | {"on_cpu": list_of(_FLAG)}
-)
+_OWN_STATE = {"state": object, **_EPOCHS, "passes?": _integer, "on_cpu?": [bool]}
+_GENERATORS = {"generators": [_bytes], "live_workers": bool, "passes?": _integer}
+_DRAWN = {**_GENERATORS, "torch": _torch_rng, **_EPOCHS, "checksum": _none_or(_integer)}
 
-_SAMPLER_SETTINGS = {
-    "dataset size": _COUNT,
-    "shuffle": _FLAG,
-    "seed": _INTEGER,
-    "drop_last": _FLAG,
-    "group_by_length": _FLAG,
-    "checksum of lengths": _COUNT,
-}
-_BY_SAMPLES = record(_SAMPLER_SETTINGS | {"window_size": _COUNT})
-_BY_TOKENS = record(_SAMPLER_SETTINGS | {"window_tokens": _COUNT})
-
-_PLACES = {
-    "stream": _place(source=_ANY_LOADER, in_a_pass=_STREAM, between_passes=_NO_ORDER),
-    "sequence": _place(source=_ANY_LOADER, in_a_pass=_STREAM, between_passes=_NO_ORDER),
-    "loader with its own state": _place(
-        source=_ANY_LOADER, in_a_pass=_OWN_STATE, between_passes=_OWN_STATE
-    ),
-    "map-style DataLoader": _place(
-        source=record(_LENGTH | _MAP_STYLE_SETTINGS),
-        in_a_pass=record(
-            _GENERATORS | {"torch": _TORCH_RNG, "epochs": _EPOCHS, "checksum": none_or(_INTEGER)},
-            optional=_PASSES | _BEYOND_TORCH,
-        ),
-        between_passes=record(_GENERATORS, optional=_PASSES),
-    ),
-    "WindowSampler": _place(
-        source=chosen_by(lambda source: _BY_TOKENS if "window_tokens" in source else _BY_SAMPLES),
-        in_a_pass=record({"epoch": _COUNT, "window": _COUNT}),
-        between_passes=record({"epoch": _COUNT, "live_workers": _OPTION}),
+# For each kind of loader: its settings, its order within a pass, and its order between passes.
+_KINDS: dict[str, tuple[Any, Any, Any]] = {
+    "stream": (_ANY_LOADER, _STREAM | _MAY_SHUFFLE, False),
+    "sequence": (_ANY_LOADER, _STREAM | _MAY_SHUFFLE, False),
+    "loader with its own state": (_ANY_LOADER, _OWN_STATE, _OWN_STATE),
+    "map-style DataLoader": (_LENGTH | _MAP_STYLE, _DRAWN | _MAY_SHUFFLE, _GENERATORS),
+    "WindowSampler": (
+        _window_sampler,
+        {"epoch": _count, "window": _count},
+        {"epoch": _count, "live_workers": _option},
     ),
 }
 
 
-# The whole state
+def _place(place: Any) -> dict[str, Any]:
+    names_its_kind = {"source": {"kind of loader": set(_KINDS)}}
+    if list(_faults(place, names_its_kind, "")):
+        return names_its_kind
+    settings, in_a_pass, between_passes = _KINDS[place["source"]["kind of loader"]]
 
-_PLACE = all_of(
-    record({"source": record({"kind of loader": one_of(*_PLACES)})}),
-    chosen_by(lambda place: _PLACES[place["source"]["kind of loader"]]),
-)
+    def mark(value: Any) -> dict[str, Any]:
+        has_begun = isinstance(value, Mapping) and value.get("begun") is True
+        order = {"order": _none_or(in_a_pass if has_begun else between_passes)}
+        return {"position": _count, "begun": bool, "exhausted": bool, "reach": _count, **order}
+
+    return {
+        "rank": _count,
+        "ranks": _count,
+        "source": settings,
+        "tail": {"step", "carry", "drop"},
+        "steps": _none_or((_count, _count)),
+        "mark": _none_or(mark),
+        "carried": [(_none_or(mark), _count)],
+        "micro_step": _count,
+        "owed": [bool],
+        "schedulers?": [_integer],
+    }
 
 
 def faults(state: Mapping[str, Any], rank_key: str) -> list[str]:
     """The names of what is missing or wrong in the counters and in one rank's entry."""
-    shape = record({"global_step": _COUNT, "epoch": _COUNT, rank_key: row(_PLACE, _COUNT)})
-    return list(shape(state, ""))
+    shape = {"global_step": _count, "epoch": _count, rank_key: (_place, _count)}
+    return list(_faults(state, shape, ""))
