@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-from ._batches import PLAIN
-from ._batches.contents import checksum
+from ._batches import checksum
 from ._data import END, Failure, Position, Source, SourceState, loaders
 from ._data.stateful import StatefulSource
 from ._distributed.peers import PassExtent
@@ -147,21 +145,9 @@ class Feed:
         window = [(0, self.batch)] * is_real + self._reader.read_ahead(batches_to_come)
         return [(place + distance, batch) for distance, batch in window]
 
-    def count_samples(self, *, needed: bool = False) -> int | str | None:
-        """The samples in the batch last taken, or why they cannot be counted.
-
-        Until it is `needed`, None for a read-only mapping. The loop cannot change such a batch,
-        and it may load its values each time that it is asked, as np.load()'s does.
-        """
-        batch = self.batch
-        if not needed and type(batch) not in PLAIN:
-            if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
-                return None
-        try:
-            count: int | str = self.source.count(batch, self._reader)
-        except Exception as error:  # a loop that gives its own weights must not be stopped
-            return f"looking into it raised {error!r}"
-        return count
+    def count_samples(self) -> int | str:
+        samples: int | str = self.source.count(self.batch, self._reader)
+        return samples
 
     def samples_fetched(self) -> int | None:
         """How many the loader put into the batch last taken, if it is known."""

@@ -90,7 +90,7 @@ class Turn:
     micro_step: int  # in the window, from 0
     steps: int  # the batches of a full window
     filler: bool
-    samples: int | str | None  # or why they cannot be counted; None until they are needed
+    samples: int | str  # or why they cannot be counted
     to_come: int = 0  # batches that the window is still expected to get
     closing: bool = False
     last: bool | None = False  # of its pass; None on a stream that has not been read ahead
@@ -244,12 +244,6 @@ class Pass:
         if self.feed.ranks is not None and self.is_training:
             counts.add_other_ranks(self.feed.ranks, peers.named_totals)
         return counts
-
-    def samples(self, turn: Turn) -> int | None:
-        """The current batch's samples. If they cannot be counted, `turn.samples` says why."""
-        if turn.samples is None:
-            turn.samples = self.feed.count_samples(needed=True)
-        return turn.samples if isinstance(turn.samples, int) else None
 
     def is_last(self, global_step: int) -> bool:
         """Whether the current batch ends the pass. A stream may have to read ahead to say."""

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import dataclasses
 import numbers
 import os
 import sys
+import zlib
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 SCALARS = (str, bytes, numbers.Number, os.PathLike, type(None))
-PLAIN = (tuple, list, dict, Tensor)  # the usual batches, which are spared slower questions
 MAX_DEPTH = 6  # batches are shallow; the limit also ends reference cycles
+_SAMPLED_VALUES = 1024  # of each array, for a `LazyChecksum`
 
 
 def is_array(node: Any) -> bool:
@@ -29,7 +32,7 @@ def children(node: Any) -> list[Any]:
     if isinstance(node, (list, tuple, deque)):
         return list(node)
     if isinstance(node, Mapping):
-        return list(as_dict(node).values())
+        return list(node.values())
     # A batch object may point to a transform or a model, whose tensors are not data.
     return [] if isinstance(node, SCALARS) or callable(node) else attributes(node)
 
@@ -39,39 +42,12 @@ def attributes(node: Any) -> list[Any]:
     return [getattr(node, name, None) for name in (*getattr(node, "__dict__", ()), *slots)]
 
 
-def as_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A mapping's items, each read once. An .npz file's arrays are given as shapes alone."""
-    if isinstance(mapping, dict):
-        return mapping
-    if type(mapping).__name__ == "NpzFile":  # `np.load` reads an array anew at each look-up
-        return {name: _stored_array(mapping, name) for name in mapping}
-    return dict(mapping.items())
-
-
-def _stored_array(archive: Any, name: str) -> Any:
-    """A tensor with no values, of the array's shape, and of integers if the array is."""
-    npy = sys.modules["numpy"].lib.format
-    if f"{name}.npy" in archive.zip.NameToInfo:
-        with archive.zip.open(f"{name}.npy") as file:
-            if npy.read_magic(file) == (1, 0):  # later versions are for unusual record types
-                shape, _, dtype = npy.read_array_header_1_0(file)
-                kind = torch.int64 if dtype.kind == "i" else torch.float32
-                return torch.empty(shape, dtype=kind, device="meta")
-    return archive[name]
-
-
 def arrays_in(node: Any, depth: int = 0) -> list[Any]:
-    """Every tensor and array in a batch."""
     if is_array(node):
         return [node]
-    if depth >= MAX_DEPTH:
-        return []
-    return [
-        array
-        for child in children(node)
-        if not isinstance(child, SCALARS)
-        for array in arrays_in(child, depth + 1)
-    ]
+    items = children(node) if depth < MAX_DEPTH else []
+    holders = [item for item in items if not isinstance(item, SCALARS)]
+    return [array for holder in holders for array in arrays_in(holder, depth + 1)]
 
 
 def are_alike(items: list[Any]) -> bool:
@@ -114,3 +90,98 @@ def rebuilt(node: Any, fields: dict[Any, Any]) -> Any:
         else:
             object.__setattr__(twin, key, value)  # the dataclass may be frozen
     return twin
+
+
+# A batch's values
+
+
+def owned(node: Any, depth: int = 0) -> Any:
+    """The batch with containers and arrays of its own, which its loader cannot overwrite.
+
+    `deepcopy` would take the whole tensor that a slice is cut from, and whatever else the batch
+    points to, such as a tokenizer or an environment.
+    """
+    if isinstance(node, Tensor):
+        if node.requires_grad:  # its gradient is meant for this very tensor
+            return node
+        if node.is_cpu and type(node) is Tensor and node.layout is torch.strided:
+            if node.is_pinned():  # or copying it to a device would make the host wait
+                return torch.empty_like(node, pin_memory=True).copy_(node)
+        return node.clone()
+    if _is_numpy(node):
+        return node.copy(order="K")
+    if depth >= MAX_DEPTH or isinstance(node, SCALARS) or callable(node):
+        return node
+    is_plain = type(node) in (list, tuple) or isinstance(node, dict) or hasattr(node, "_fields")
+    if (is_plain or dataclasses.is_dataclass(node)) and (fields := fields_of(node)) is not None:
+        return rebuilt(node, {key: owned(value, depth + 1) for key, value in fields.items()})
+    # An object of any other class is taken for data if it is the batch itself, or a mapping. One
+    # with a finalizer, as np.load() gives, would close its file when the copy goes.
+    is_data = depth == 0 or isinstance(node, Mapping)
+    if is_data and getattr(node, "__dict__", None) and not hasattr(node, "__del__"):
+        twin = copy.copy(node)
+        vars(twin).update(owned(vars(node), depth + 1))
+        return twin
+    return node
+
+
+def checksum(batch: Any) -> int:
+    """Of all the values in a batch; 0 if some are on a device, or in an unknown kind of object."""
+    try:
+        return _extended(1, batch)
+    except Exception:
+        return 0
+
+
+def _extended(code: int, node: Any) -> int:
+    if isinstance(node, SCALARS):
+        return zlib.crc32(repr(node).encode(), code)
+    if _is_numpy(node):
+        return zlib.crc32(node.tobytes(), code)
+    if type(node) is Tensor and node.is_cpu:
+        dense = node.contiguous()
+        return zlib.crc32(ctypes.string_at(dense.data_ptr(), dense.nbytes), code)
+    if (fields := fields_of(node)) is None:
+        raise TypeError(type(node))
+    for value in fields.values():
+        code = _extended(code, value)
+    return code
+
+
+class LazyChecksum:
+    """Of a batch's arrays, if it has any: its other fields may hold a time or a process's id.
+
+    Reading a device makes the host wait, so some values are kept until the number is asked for.
+    A checkpoint is a deep copy, and gets that number.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        self._values: list[Any] = []
+        with suppress(Exception):  # a batch that cannot be looked into is no reason to stop a loop
+            self._values = list(map(_some_values, arrays_in(batch))) or _scalars_in(batch)
+
+    def __int__(self) -> int:
+        plain = [each.tolist() if isinstance(each, Tensor) else each for each in self._values]
+        return zlib.crc32(repr(plain).encode())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> int:
+        return int(self)
+
+
+def _some_values(array: Any) -> Tensor | None:
+    with suppress(Exception):  # it may be sparse, nested, or of objects
+        flat = (array if isinstance(array, Tensor) else torch.tensor(array.__array__())).flatten()
+        # An odd stride, as an even one may meet only the padding at the ends of the rows.
+        return None if flat.is_meta else flat.detach()[:: len(flat) // _SAMPLED_VALUES | 1].clone()
+    return None
+
+
+def _scalars_in(node: Any, depth: int = 0) -> list[Any]:
+    if isinstance(node, SCALARS):
+        return [node]
+    items = children(node) if depth < MAX_DEPTH else []
+    return [scalar for item in items for scalar in _scalars_in(item, depth + 1)]
+
+
+def _is_numpy(node: Any) -> bool:
+    return "numpy" in sys.modules and isinstance(node, sys.modules["numpy"].ndarray)

@@ -11,17 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from . import (
-    MAX_DEPTH,
-    PLAIN,
-    SCALARS,
-    are_alike,
-    arrays_in,
-    as_dict,
-    attributes,
-    children,
-    is_array,
-)
+from . import MAX_DEPTH, SCALARS, are_alike, arrays_in, attributes, children, is_array
 
 # A reading that is never right. Beside another, it keeps that one from winning unconfirmed.
 _DOUBT = -1
@@ -47,8 +37,8 @@ def count_samples(batch: Any, fetched: int | None = None) -> int | str:
     overrules none, as a collate function may drop, repeat or transpose samples. Without it, a
     batch whose fields are all time-first is miscounted.
     """
-    if type(batch) not in PLAIN and isinstance(batch, Mapping) and not is_array(batch):
-        batch = as_dict(batch)  # a lazy one is read just once
+    if isinstance(batch, Mapping) and not (isinstance(batch, dict) or is_array(batch)):
+        batch = dict(batch.items())  # a lazy one, as from np.load(), is read just once
     size = _common_size(batch)
     if size is not None and (fetched is None or fetched == size):
         return size
@@ -59,10 +49,7 @@ def count_samples(batch: Any, fetched: int | None = None) -> int | str:
         return readings.pop()
     if fetched is not None and fetched in readings:
         return fetched
-    return _why_uncountable(batch, fetched, readings)
 
-
-def _why_uncountable(batch: Any, fetched: int | None, readings: set[int]) -> str:
     shapes = ", ".join(str(tuple(array.shape)) for array in arrays_in(batch)[:6])
     holds = f"it holds shapes {shapes}" if shapes else "it holds another number of items"
     if len(counts := sorted(readings - {_DOUBT})) > 1:
@@ -120,23 +107,15 @@ def _lists_columns(batch: list[Any]) -> bool:
 def _common_size(batch: Any) -> int | None:
     """A short cut for the usual batch: one tensor, or a flat record of tensors that agree."""
     kind = type(batch)
-    if kind is dict:
-        fields = batch.values()
-    elif kind is tuple:
-        fields = batch
-    elif kind is list and len(batch) == 2 and getattr(batch[0], "ndim", 3) != 3:
-        fields = batch  # [inputs, targets]; with three dimensions they might be two images
-    else:
-        fields = (batch,)
-    size = None
+    # [inputs, targets]; with three dimensions they might be two images
+    is_pair = kind is list and len(batch) == 2 and getattr(batch[0], "ndim", 3) != 3
+    fields = batch.values() if kind is dict else batch if kind is tuple or is_pair else [batch]
+    sizes = set()
     for field in fields:
         if type(field) is not Tensor or field.is_nested or not (shape := field.shape):
             return None
-        if size is None:
-            size = shape[0]
-        elif size != shape[0]:
-            return None
-    return size
+        sizes.add(shape[0])
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def _readings(node: Any, depth: int) -> set[int] | None:

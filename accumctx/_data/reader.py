@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .._batches.contents import owned
+from .._batches import owned
 from .._errors import AccumulationError
 
 # What a source needs to repeat a pass: plain data of its own design, which checkpoints hold.

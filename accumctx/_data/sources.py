@@ -187,9 +187,12 @@ class Source:
 
     def count(self, batch: Any, reader: Reader) -> int | str:
         """The samples in the batch that `reader` took last, or why they cannot be counted."""
-        if self.stacks_samples:
-            return count_stacked(batch)
-        return count_samples(batch, self.samples_fetched(reader))
+        try:
+            if self.stacks_samples:
+                return count_stacked(batch)
+            return count_samples(batch, self.samples_fetched(reader))
+        except Exception as error:  # a loop that gives its own weights must not be stopped
+            return f"looking into it raised {error!r}"
 
     def samples_fetched(self, reader: Reader) -> int | None:
         """How many samples went into the batch last taken, if that is known."""

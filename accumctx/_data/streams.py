@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.utils.data import Sampler
 from typing_extensions import override
 
 from .. import _randomness
-from .._batches import MAX_DEPTH, SCALARS, arrays_in, children
-from .._batches.counting import count_samples
+from .._batches import LazyChecksum
 from . import loaders
 from .reader import END, Position, Reader, SourceState
 from .sources import Source
-
-_SAMPLED_VALUES = 1024  # of each array, for a checksum
 
 
 class StreamSource(Source):
@@ -152,10 +146,6 @@ class SequenceSource(StreamSource):
             reader.start_state = state
         state["first"] = here["first"]
 
-    @override
-    def count(self, batch: Any, reader: Reader) -> int | str:
-        return count_samples(batch)
-
 
 def _loops_by_index(sequence: Any) -> bool:
     """Whether it has no `__iter__`, or has it from Python, torch or NumPy."""
@@ -163,42 +153,7 @@ def _loops_by_index(sequence: Any) -> bool:
     return owner.__module__.partition(".")[0] in ("builtins", "collections", "numpy", "torch")
 
 
-def _checksum_of_next(reader: Reader) -> _Checksum:
+def _checksum_of_next(reader: Reader) -> LazyChecksum:
     reader.put_back(batch := reader.take())
     reader.taken = 0
-    return _Checksum(batch)
-
-
-class _Checksum:
-    """Of a batch's arrays, if it has any: its other fields may hold a time or a process's id.
-
-    Reading a device makes the host wait, so some values are kept until the number is asked for.
-    A checkpoint is a deep copy, and gets that number.
-    """
-
-    def __init__(self, batch: Any) -> None:
-        self._values: list[Any] = []
-        with suppress(Exception):  # a batch that cannot be looked into is no reason to stop a loop
-            self._values = list(map(_some_values, arrays_in(batch))) or _scalars_in(batch)
-
-    def __int__(self) -> int:
-        plain = [each.tolist() if isinstance(each, Tensor) else each for each in self._values]
-        return zlib.crc32(repr(plain).encode())
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> int:
-        return int(self)
-
-
-def _some_values(array: Any) -> Tensor | None:
-    with suppress(Exception):  # it may be sparse, nested, or of objects
-        flat = (array if isinstance(array, Tensor) else torch.tensor(array.__array__())).flatten()
-        # An odd stride, as an even one may meet only the padding at the ends of the rows.
-        return None if flat.is_meta else flat.detach()[:: len(flat) // _SAMPLED_VALUES | 1].clone()
-    return None
-
-
-def _scalars_in(node: Any, depth: int = 0) -> list[Any]:
-    if isinstance(node, SCALARS):
-        return [node]
-    items = children(node) if depth < MAX_DEPTH else []
-    return [scalar for item in items for scalar in _scalars_in(item, depth + 1)]
+    return LazyChecksum(batch)
