@@ -230,7 +230,7 @@ class MicroBatch:
             retain_graph: As in `Tensor.backward`.
             inputs: As in `Tensor.backward`: the only tensors to get a gradient.
         """
-        pass_, turn, window = self._current("backward")
+        _, turn, window = self._current("backward")
         is_plain = isinstance(loss, Tensor) and loss.requires_grad and not loss.dim()
         if not is_plain or loss.dtype in HALVES:
             loss = as_loss(loss, weight, window.model)
@@ -253,7 +253,7 @@ class MicroBatch:
         elif weight is not None:
             amount = as_weight(weight)
         else:
-            counted = turn.samples if type(turn.samples) is int else pass_.samples(turn)
+            counted = turn.samples if type(turn.samples) is int else None
             samples = counted or gathered_rows
             # A further loss shares the first one's weight.
             amount = float(samples or counted is None) if self._weight is None else self._weight

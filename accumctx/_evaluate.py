@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ._arguments import as_metrics, as_parts, as_weight
-from ._batches.contents import checksum, owned
+from ._batches import checksum, owned
 from ._chunks.cutting import with_own_containers
 from ._chunks.snapshots import leaving_no_trace
-from ._data import END, Failure, Reader, Source, loaders, source_for
+from ._data import END, Failure, Source, loaders, source_for
 from ._distributed.evaluation import Evaluators
 from ._distributed.peers import Peers
 from ._errors import AccumulationError
@@ -117,15 +117,9 @@ def _batches(
         if not evaluators.go_on(has_batch=batch is not END, has_spare=spare is not END):
             return
         if batch is not END and not reader.is_filler:
-            yield batch, _count(source, batch, reader)
+            yield batch, source.count(batch, reader)
         elif evaluators.meet_in_forward:
             yield owned(spare), None
-
-
-def _count(source: Source, batch: Any, reader: Reader) -> int | str:
-    with suppress(Exception):  # a loss_fn that gives its own weights must not be stopped
-        return source.count(batch, reader)
-    return "it cannot be looked into"
 
 
 @dataclass

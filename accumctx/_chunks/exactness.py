@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import as_chunk_result
-from .._batches.contents import owned
+from .._batches import owned
 from .._model import Model
 from .._norms import uses_batch_statistics
 from .._randomness import SavedGenerators
