@@ -6,33 +6,29 @@ import copy
 from typing import Any
 
 from ._batches import checksum
-from ._data import END, Failure, Position, Source, SourceState, loaders
+from ._data import END, Failure, Position, Source, loaders
+from ._data.reader import AFRESH
 from ._data.stateful import StatefulSource
-from ._distributed.peers import PassExtent
 from ._distributed.ranks import Occasion, Ranks
 from ._errors import AccumulationError
 from ._torch import world
 
 
 class Feed:
-    """Reads a source for a pass."""
-
     def __init__(self, source: Source, known_length: int, *, reads_windows: bool) -> None:
         self.batch = END  # the one last taken
         self.is_filler = False
-        self.ranks: Ranks | None = None  # once they have met
+        self.ranks: Ranks | None = None  # once they have met; the longest's then sets `length`
         self._known_length = known_length  # what some rank has at least, by a checkpoint or a poll
         self._set_length(source.length())
         self._reads_windows = reads_windows
-        self._first_shared_place = 0
+        self.first_shared_place = 0  # the first batch at which every rank had entered a block
         self._has_peers = world()[1] > 1
-        self._window_end: tuple[SourceState | None, bool] | None = None
-        self._postpones_snapshots = False
-        self._snapshot_is_due = False
+        self._window_end: tuple[loaders.SourceState | None, bool] | None = None
         self._spare = END  # a batch to make filler from
         # These two keep a loader's workers alive, so `close` lets go of them.
         self.source: Any = source
-        self._reader: Any = None
+        self.reader: Any = None
 
     def _set_length(self, own_length: int | None) -> None:
         self.own_length = own_length
@@ -43,15 +39,15 @@ class Feed:
     def open_earlier_pass(self, position: Position | None) -> None:
         """Start reading at `position`, to replay what an earlier pass gave to this window."""
         self._close_reader()
-        self._reader = self.source.open(position)
+        self.reader = self.source.open(position or AFRESH)
 
     def open(self, position: Position | None) -> Position:
         """Start reading the pass itself. Returns a point from which it could be read again."""
         self._close_reader()
-        reader = self._reader = self.source.open(position)
+        reader = self.reader = self.source.open(position or AFRESH)
         if self.ranks is None:  # a sampler that packs its batches anew may have changed it
             self._set_length(reader.length)
-        reader.expect(self.own_length)
+        reader.length = self.own_length
         is_read_ahead = self._reads_windows or self.own_length is None
         if is_read_ahead and loaders.may_reuse_memory(self.source.loader):
             reader.keep_copies()
@@ -61,7 +57,7 @@ class Feed:
 
     def finish(self) -> Position:
         """Run the loader to its end, as a plain loop would. Returns the next pass's start."""
-        reader = self._reader
+        reader = self.reader
         while reader.length is not None and reader.taken <= reader.length:
             batch = reader.take()
             if batch is END:
@@ -69,12 +65,12 @@ class Feed:
             if type(batch) is Failure:  # even of a batch that tail="drop" leaves out
                 raise batch.release()
         self._check_length()
-        self.source.note_finished(reader)
+        self.source.check_not_used_up(reader)
         return Position(self.source.between_passes(reader), begun=False)
 
     def finish_unread(self) -> Position | None:
         """The same for a loop that has taken its last batch, and asks for no more."""
-        reader = self._reader
+        reader = self.reader
         if isinstance(self.source, StatefulSource) and reader.taken < (reader.length or 0):
             return None  # its own state would resume with the batches that tail="drop" leaves out
         return Position(self.source.between_passes(reader), begun=False)
@@ -85,33 +81,33 @@ class Feed:
         self.batch = self._spare = END
 
     def _close_reader(self) -> None:
-        if self._reader is not None:
-            self.source.close(self._reader)
-            self._reader = None
+        if self.reader is not None:
+            self.source.close(self.reader)
+            self.reader = None
 
     # Batches
 
     def take(self, place: int, *, is_evaluation: bool) -> bool:
         """Move to the next batch, and say whether there was one."""
         # An evaluation may gather the ranks' batches, and then needs them to be of one size.
-        self._reader.keeps_repeats = is_evaluation
-        batch = self._reader.take()
+        self.reader.keeps_repeats = is_evaluation
+        batch = self.reader.take()
         if batch is END:
             self._check_length()
             if self.length is None and place >= self._known_length:
                 return False
         elif self._has_peers and self._spare is END and not self.source.plans_filler:
             self._spare = END if type(batch) is Failure else _copied(batch)
-        self.is_filler = batch is END or self._reader.is_filler
+        self.is_filler = batch is END or self.reader.is_filler
         self.batch = self._filler() if batch is END else batch
-        self._window_end, self._snapshot_is_due = None, False
+        self._window_end = None
         return True
 
     def take_again(self) -> None:
         """Move to the next batch of an earlier pass, whose length is not this one's."""
-        batch = self._reader.take()
+        batch = self.reader.take()
         self.batch = self._filler() if batch is END else batch
-        self.is_filler = batch is END or self._reader.is_filler
+        self.is_filler = batch is END or self.reader.is_filler
 
     def _filler(self) -> Any:
         if self._spare is END:  # this rank resumed with no batch left
@@ -119,7 +115,7 @@ class Feed:
         return _copied(self._spare)
 
     def _check_length(self) -> None:
-        reader = self._reader
+        reader = self.reader
         if reader.length is not None and reader.taken != reader.length:
             if reader.has_failed:
                 raise AccumulationError(
@@ -134,35 +130,25 @@ class Feed:
                 "the loader is read as a stream."
             )
 
-    @property
-    def note(self) -> Any:
-        """What the sampler said of the batch last taken."""
-        return self._reader.note
-
     def read_window(self, place: int, batches_to_come: int) -> list[tuple[int, Any]]:
         """The batch last taken and the rest of its window, by place, without filler."""
         is_real = not self.is_filler and type(self.batch) is not Failure
-        window = [(0, self.batch)] * is_real + self._reader.read_ahead(batches_to_come)
+        window = [(0, self.batch)] * is_real + self.reader.read_ahead(batches_to_come)
         return [(place + distance, batch) for distance, batch in window]
 
     def count_samples(self) -> int | str:
-        samples: int | str = self.source.count(self.batch, self._reader)
+        samples: int | str = self.source.count(self.batch, self.reader)
         return samples
 
     def samples_fetched(self) -> int | None:
         """How many the loader put into the batch last taken, if it is known."""
-        is_known = self._reader is not None and not self.is_filler
-        return self.source.samples_fetched(self._reader) if is_known else None
+        is_known = self.reader is not None and not self.is_filler
+        return self.source.samples_fetched(self.reader) if is_known else None
 
     def stacks_samples(self) -> bool:
         return self.source is not None and self.source.stacks_samples
 
     # Samples that would count twice
-
-    def check_repeats(self) -> None:
-        """The pass is being trained on."""
-        if (repeats := self._reader.repeats) is not None and repeats.refusal is not None:
-            raise AccumulationError(repeats.refusal)
 
     def first_batch_checksum(self) -> int:
         """For the ranks to compare, if nothing says that they read different data; else 0."""
@@ -171,7 +157,7 @@ class Feed:
 
     def explain(self, error: BaseException) -> AccumulationError | None:
         """A better error, if the loop's came of cutting the batch last taken down to one row."""
-        reader = self._reader
+        reader = self.reader
         is_one_row = reader is not None and reader.real_samples.get(reader.taken) == 1
         if not (is_one_row and "more than 1 value per channel" in str(error)):
             return None
@@ -182,28 +168,19 @@ class Feed:
 
     # The end of the pass
 
-    def join(self, ranks: Ranks, extent: PassExtent) -> None:
-        """From now on the pass lasts as long as the longest of these ranks has data."""
-        self.ranks = ranks
-        self.length, self._first_shared_place = extent
-
     def may_be_longer_elsewhere(self, place: int) -> bool:
         """Whether other ranks, which have yet to be asked, may make the pass longer."""
         return self._has_peers and place == 0 and self.batch is END
 
-    def has_more(self) -> bool:
-        """Whether this rank has a further batch. A stream is read ahead to find out."""
-        if self._snapshot_is_due:
-            self._take_snapshot()
-        return bool(self._reader.has_more())
-
     def stream_ends(self, place: int, *, read_ahead: bool) -> bool | None:
         """Whether the batch last taken is a stream's last; None if that was not looked into."""
+        if self.ranks is None and not read_ahead:
+            return None
         if self.ranks is None:
-            return (place + 1 >= self._known_length and not self.has_more()) if read_ahead else None
+            return place + 1 >= self._known_length and not self.reader.has_more()
         # A rank that skipped its first batches has seen more, and was not there to be asked.
-        last = place >= self._first_shared_place and not any(
-            self.ranks.gather_number(Occasion.READING_A_STREAM, self.has_more())
+        last = place >= self.first_shared_place and not any(
+            self.ranks.gather_number(Occasion.READING_A_STREAM, self.reader.has_more())
         )
         self._known_length = place + (1 if last else 2)
         return last
@@ -212,24 +189,8 @@ class Feed:
 
     def mark_window_end(self) -> None:
         """Remember the point after the batch last taken."""
-        if self._postpones_snapshots:
-            self._snapshot_is_due = self._window_end is None
-        elif self._window_end is None:
-            self._take_snapshot()
-
-    def postpone_snapshots(self) -> None:
-        """The pass looks like an evaluation, which needs no copies of a loader's own state."""
-        self._postpones_snapshots = True
-
-    def resume_snapshots(self) -> None:
-        """The pass is being trained on after all."""
-        self._postpones_snapshots = False
-        if self._snapshot_is_due:
-            self._take_snapshot()
-
-    def _take_snapshot(self) -> None:
-        self._window_end = self._reader.snapshot(), self._reader.exhausted
-        self._snapshot_is_due = False
+        if self._window_end is None:
+            self._window_end = self.reader.snapshot(), self.reader.exhausted
 
     def position_after(self, place: int) -> Position:
         """The point that follows the batch last taken, which closes a window."""

@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Generic, SupportsFloat, SupportsIndex, TypeVar, overload
 
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from . import _checkpoint, _gate, _step
-from ._data import Failure, PlannedSource, Source, source_for
+from ._data import Failure, PlannedSource, Source, loaders, source_for
 from ._distributed.peers import Peers
 from ._distributed.ranks import Ranks
 from ._errors import integer
@@ -128,7 +129,7 @@ class AccumulationLoader(Generic[Batch]):
         source, run, pass_ = self._source, self._run, self._current_pass()
         if isinstance(source, PlannedSource):
             position = None if pass_ is None else pass_.window_start.position
-            return source.batches_in(source.epoch_at(position))
+            return source.batches_at(position)
         length = len(source.loader)
         if self._rule.tail == "drop":
             windows_before = run.global_step if pass_ is None else pass_.windows_before
@@ -182,7 +183,12 @@ class AccumulationLoader(Generic[Batch]):
 
     def set_epoch(self, epoch: int) -> None:
         """Call `set_epoch` on the loader or, if it has none, on its samplers and its dataset."""
-        self._source.set_epoch(epoch)
+        loader = self.loader
+        dataset = [loader.dataset] if isinstance(loader, DataLoader) else []
+        takers = [loader] if hasattr(loader, "set_epoch") else loaders.samplers(loader) + dataset
+        for taker in takers:
+            if hasattr(taker, "set_epoch"):
+                taker.set_epoch(epoch)
 
     def total_steps(self, epochs: SupportsIndex = 1) -> int:
         """The updates that `epochs` passes make from the start. With `group=`, a collective."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, SupportsIndex, get_args
 
-from ._data import Position, Source
+from ._data import PlannedSource, Position, Source
 from ._distributed.peers import PassStart, Peers
 from ._errors import integer
 from ._feed import Feed
@@ -176,7 +176,7 @@ class Pass:
         position = self.feed.open(self.window_start.position)
         self.window_start, self._is_open = self.window_start._replace(position=position), True
         if self.is_training:  # since a replayed batch
-            self.feed.source.note_training(position)
+            self.begin_training()
         return position.index
 
     def _replay_next(self, global_step: int) -> Turn:
@@ -197,7 +197,6 @@ class Pass:
             self.window_start = self.mark_after(turn)
         else:
             self.first_end = self.first_end or (turn, self.mark_after(turn))
-            self.feed.postpone_snapshots()
 
     def _windows_done(self, global_step: int) -> int:
         """The count by which the current window's size is chosen."""
@@ -210,7 +209,7 @@ class Pass:
         """Work out whether `turn` ends its window, and whether it ends the pass."""
         feed = self.feed
         if feed.source.plans_filler:  # a WindowSampler has left a note on each batch
-            plan = feed.note
+            plan = feed.reader.note
             turn.micro_step, turn.steps = plan.micro_step, plan.steps
             turn.to_come = plan.steps - plan.micro_step - 1
             turn.closing = turn.to_come == 0
@@ -251,7 +250,7 @@ class Pass:
         if turn is None:
             return False
         if turn.last is None:
-            return not self.feed.has_more() if self.running else self.is_finished()
+            return not self.feed.reader.has_more() if self.running else self.is_finished()
         if turn.closing and not turn.last and rule.tail == "drop":
             windows = turn.number or self._windows_done(global_step) + 1
             return rule.drops(self.feed.length, turn.place + 1, rule.steps(windows))
@@ -264,9 +263,9 @@ class Pass:
 
     def begin_training(self) -> None:
         self.is_training = True
-        self.feed.resume_snapshots()
-        if self._is_open:  # else a replay has yet to end
-            self.feed.source.note_training(self.window_start.position)
+        # If it is not open, a replay has yet to end.
+        if self._is_open and isinstance(source := self.feed.source, PlannedSource):
+            source.note_training(self.window_start.position)
 
     def start_from(self, start: Mark) -> None:
         """Take over what `start` carries. Only the first block shows if a left window is kept."""
@@ -284,6 +283,9 @@ class Pass:
         """The pass's one collective: check that the ranks agree, and learn the longest length."""
         feed, rule = self.feed, self.rule
         assert peers.ranks is not None
+        sampler = 0, 0, 0, False
+        if isinstance(feed.source, PlannedSource):
+            sampler = feed.source.fingerprint(self.window_start.position)
         mine = PassStart(
             turn.steps,
             TAILS.index(rule.tail),
@@ -291,9 +293,10 @@ class Pass:
             turn.place - turn.micro_step,
             turn.place,
             0 if self.windows_before else feed.first_batch_checksum(),
-            *feed.source.fingerprint(self.window_start.position),
+            *sampler,
         )
-        feed.join(peers.ranks, peers.start_pass(mine, feed.own_length, rule.total_steps))
+        extent = peers.start_pass(mine, feed.own_length, rule.total_steps)
+        feed.ranks, (feed.length, feed.first_shared_place) = peers.ranks, extent
         # Before a stream is polled, which a rank that skipped its first batch does sooner.
         if turn.counts is not None:
             turn.counts.add_other_ranks(peers.ranks, peers.named_totals)

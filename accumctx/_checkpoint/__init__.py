@@ -14,7 +14,8 @@ from typing import Any
 from torch import Tensor
 
 from .._data import PlannedSource, Position, Source
-from .._data.loaders import shares_one_order
+from .._data.loaders import shares_one_order, stood_in_for
+from .._data.stateful import RedrawnSource, StatefulSource
 from .._errors import UNLESS_STRICT, warn
 from .._passes import Mark, Rule
 from .._run import Run
@@ -222,7 +223,10 @@ def _at_end_or_start(point: Mark) -> Mark:
 def _predates_its_place(source: Source, saved_kind: str, point: Mark) -> bool:
     """Whether the release that saved it knew no way to resume this loader."""
     if saved_kind != source.kind:
-        return saved_kind in source.earlier_kinds()
+        if isinstance(source, RedrawnSource):
+            return saved_kind == StatefulSource.kind
+        # To 0.1.0 a stand-in such as Fabric's was a stream.
+        return saved_kind == Source.kind and stood_in_for(source.loader) is not None
     positions = point.position, *(earlier for earlier, _ in point.carried)
     is_bare = any(each and each.begun and each.source_state is None for each in positions)
     return is_bare and not source.resumable

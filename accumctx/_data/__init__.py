@@ -12,21 +12,12 @@ from typing import Any
 from . import loaders
 from .map_style import MapSource
 from .planned import PlannedSource, window_sampler_of
-from .reader import END, Failure, Position, Reader, SourceState
+from .reader import END, Failure, Position, Reader
 from .sources import Source
 from .stateful import RedrawnSource, StatefulSource, state_omits_order
-from .streams import SequenceSource, StreamSource
+from .streams import SequenceSource, SequenceWithOrder, StreamSource, loops_by_index
 
-__all__ = [
-    "END",
-    "Failure",
-    "PlannedSource",
-    "Position",
-    "Reader",
-    "Source",
-    "SourceState",
-    "source_for",
-]
+__all__ = ["END", "Failure", "PlannedSource", "Position", "Reader", "Source", "source_for"]
 
 
 def source_for(loader: Any) -> Source:
@@ -40,5 +31,5 @@ def source_for(loader: Any) -> Source:
     if loaders.is_map_style(loader) and loader.in_order:
         return MapSource(loader)
     if loaders.is_sequence(loader) and loaders.working_length(loader) is not None:
-        return SequenceSource(loader)
+        return SequenceSource(loader) if loops_by_index(loader) else SequenceWithOrder(loader)
     return StreamSource(loader)

@@ -14,7 +14,9 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from .. import _randomness
-from .reader import SourceState
+
+# What a source needs to repeat a pass: plain data of its own design, which checkpoints hold.
+SourceState = dict[str, Any]
 
 RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _MAX_NESTED_SAMPLERS = 4  # the limit also ends reference cycles
@@ -80,15 +82,6 @@ def has_own_state(loader: Any) -> bool:
     return all(hasattr(each, name) for each in (loader, innermost(loader)) for name in names)
 
 
-def trusted_length(loader: Any) -> int | None:
-    """The batches in a pass, or None if only reading will tell.
-
-    Other lengths are often estimates: an IterableDataset's ignores that each worker ends on a
-    short batch.
-    """
-    return working_length(loader) if is_map_style(loader) or is_sequence(loader) else None
-
-
 def working_length(thing: Any) -> int | None:
     """`len(thing)`, or None. Samplers and datasets refuse it with errors of every kind."""
     try:
@@ -148,13 +141,13 @@ def samplers(loader: Any) -> list[Any]:
     Behind a stand-in, a sampler that shares batches out among ranks keeps the next one as its
     `batch_sampler`.
     """
-    found = _sampler_chain(loader)
+    found = sampler_chain(loader)
     if found and stood_in_for(loader) is not None:
-        found += _sampler_chain(found[-1])
+        found += sampler_chain(found[-1])
     return found
 
 
-def _sampler_chain(owner: Any) -> list[Any]:
+def sampler_chain(owner: Any) -> list[Any]:
     found: list[Any] = []
     sampler = getattr(owner, "batch_sampler", None)
     if sampler is None:
@@ -209,64 +202,42 @@ def shares_one_order(loader: Any) -> bool:
     )
 
 
-def _pass_counter(loader: Any) -> str | None:
-    """The attribute in which a stand-in counts its passes, to set its samplers' epoch."""
-    if stood_in_for(loader) is None:
-        return None
-    return next((name for name in _PASS_COUNTERS if type(vars(loader).get(name)) is int), None)
-
-
-def generators(loader: Any) -> list[torch.Generator]:
-    """The loader's and its samplers' own random generators."""
-    candidates = [getattr(owner, "generator", None) for owner in (loader, *samplers(loader))]
-    return [found for found in candidates if isinstance(found, torch.Generator)]
-
-
 def sampler_epochs(loader: Any) -> list[int | None]:
     """What `set_epoch` last gave each sampler, if it keeps that as DistributedSampler does."""
     found = [getattr(sampler, "epoch", None) for sampler in samplers(loader)]
     return [epoch if type(epoch) is int else None for epoch in found]
 
 
-def order_settings(loader: Any) -> dict[str, Any]:
-    """What decides a map-style loader's samples at a position. Checkpoints hold these keys."""
-    dataset, chain = loader.dataset, _sampler_chain(loader)
-    seeds = [getattr(sampler, "seed", None) for sampler in chain]
-    return {
-        "dataset size": working_length(dataset),
-        "batch_size": loader.batch_size,
-        "sampler": type(chain[-1]).__name__,
-        "sampler seed": [seed for seed in seeds if type(seed) is int],
-        "sampler shuffle": getattr(chain[-1], "shuffle", None) is True,
-    }
-
-
 # Saving and restoring that order
+
+
+def _generators(loader: Any) -> list[torch.Generator]:
+    candidates = [getattr(owner, "generator", None) for owner in (loader, *samplers(loader))]
+    return [found for found in candidates if isinstance(found, torch.Generator)]
+
+
+def _pass_counters(loader: Any) -> list[str]:
+    """The attribute, if any, in which a stand-in counts its passes to set its samplers' epoch."""
+    fields = {} if stood_in_for(loader) is None else vars(loader)
+    return [name for name in _PASS_COUNTERS if type(fields.get(name)) is int]
+
+
+def pass_count(loader: Any) -> SourceState:
+    counters = _pass_counters(loader)
+    return {"passes": getattr(loader, counters[0])} if counters else {}
 
 
 def generator_states(loader: Any) -> SourceState:
     """The states of the loader's and its samplers' own generators, and its count of passes."""
-    states = [generator.get_state() for generator in generators(loader)]
-    return {"generators": states, **pass_count(loader)}
-
-
-def pass_count(loader: Any) -> SourceState:
-    """Under "passes", the epoch that the loader itself will give its samplers, if it does so."""
-    counter = _pass_counter(loader)
-    return {} if counter is None else {"passes": getattr(loader, counter)}
-
-
-def restore_pass_count(loader: Any, state: SourceState) -> None:
-    if "passes" in state and (counter := _pass_counter(loader)) is not None:
-        setattr(loader, counter, state["passes"])
+    return {"generators": [each.get_state() for each in _generators(loader)], **pass_count(loader)}
 
 
 def restore_randomness(loader: Any, state: SourceState) -> None:
-    """Set whichever generators `state` holds: the loader's own, the global ones, or both."""
-    saved_states = state.get("generators", ())
-    for generator, saved in zip(generators(loader), saved_states, strict=False):
+    """Set what `state` holds of the generators, the loader's or global, and of its passes."""
+    for generator, saved in zip(_generators(loader), state.get("generators", ()), strict=False):
         generator.set_state(saved.cpu())  # torch.load(map_location=) may have moved it
-    restore_pass_count(loader, state)
+    for counter in _pass_counters(loader) if "passes" in state else ():
+        setattr(loader, counter, state["passes"])
     _randomness.set_state(state)
 
 

@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
-from typing_extensions import override
-
 from .. import _randomness
 from .._errors import AccumulationError
 from .._sampler import Planned, WindowSampler
 from . import loaders
-from .reader import Failure, Position, Reader, SourceState
+from .loaders import SourceState
+from .reader import Failure, Position, Reader
 from .sources import Source
+
+# A sampler can hold one pass's plan at a time. This is no field, as a lock cannot be copied.
+_LENDING = threading.RLock()
 
 
 class PlannedSource(Source):
@@ -33,28 +35,11 @@ class PlannedSource(Source):
     def __init__(self, loader: Any, sampler: WindowSampler) -> None:
         super().__init__(loader)
         self.sampler = sampler
-        self._lending = threading.Lock()  # the sampler can hold one pass's plan at a time
+        self.world_size = sampler._world_size
 
-    @override
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        del state["_lending"]  # a lock cannot be copied
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._lending = threading.Lock()
-
-    # The plan
-
-    @property
-    def world_size(self) -> int:
-        """How many ranks share each window."""
-        return self.sampler._world_size
-
-    def batches_in(self, epoch: int) -> int:
-        """How many micro-batches each rank gets in the sampler's `epoch`."""
-        return self.sampler._count(epoch)
+    def batches_at(self, position: Position | None) -> int:
+        """This rank's micro-batches in the whole of a pass that is read from `position`."""
+        return self.sampler._count(self.epoch_at(position))
 
     def total_steps(self, epochs: int, position: Position | None, passes_before: int) -> int:
         """The windows in a run's first `epochs` passes, given where one of its passes starts.
@@ -70,37 +55,30 @@ class PlannedSource(Source):
             return int(position.source_state["epoch"])
         return self.sampler._epoch
 
-    # As a source
-
-    @override
     def length(self) -> None:
         return None  # the plan says where windows and the pass end; counting would be slow
 
-    @override
     def identity(self) -> dict[str, Any]:
         return {"kind of loader": self.kind, **self.sampler._identity}
 
-    @override
     def prepare(self, position: Position | None, epoch: int) -> None:
         if position is not None and position.source_state is not None:
             self.sampler.set_epoch(position.source_state["epoch"])
         elif self.sampler._epoch == 0:  # a loop that builds one for each pass needs new orders
             self.sampler.set_epoch(epoch)
 
-    @override
     def note_training(self, position: Position | None) -> None:
-        # The next pass gets a new order, unless `set_epoch` has already chosen one.
+        """The pass is no evaluation, so the next gets a new order unless `set_epoch` chose one."""
         if self.sampler._epoch == self.epoch_at(position):
             self.sampler._epoch += 1
 
-    @override
     def fingerprint(self, position: Position | None) -> tuple[int, int, int, bool]:
+        """For the ranks to compare: a checksum, a rank, a world size, and if that was given."""
         sampler, epoch = self.sampler, self.epoch_at(position)
         settings = self.identity(), sampler._batch_size, sampler._max_tokens, epoch
         checksum = zlib.crc32(repr(settings).encode())
         return checksum, sampler._rank, sampler._world_size, sampler._seat_is_given
 
-    @override
     def between_passes(self, reader: Reader) -> SourceState:
         live_workers = getattr(self.loader, "persistent_workers", False)
         epoch = self.sampler._epoch
@@ -110,12 +88,9 @@ class PlannedSource(Source):
             epoch += 1
         return {"epoch": epoch, "live_workers": live_workers}
 
-    @override
-    def _open(self, position: Position | None) -> Reader:
-        sampler = self.sampler
-        saved = (position.source_state if position is not None else None) or {}
-        begun = position is not None and position.begun
-        start = saved if begun else {"epoch": sampler._epoch, "window": 0}
+    def _open(self, position: Position) -> Reader:
+        sampler, saved = self.sampler, position.source_state or {}
+        start = saved if position.begun else {"epoch": sampler._epoch, "window": 0}
         notes: deque[Planned] = deque()
 
         def plan() -> Iterator[list[int]]:
@@ -128,12 +103,12 @@ class PlannedSource(Source):
 
         # `iter()` draws a seed for the workers. The run that is being resumed drew it before it
         # was saved, so drawing it again would shift the loop's randomness.
-        seed_was_drawn = begun or saved.get("live_workers", False)
-        loaders.restore_pass_count(self.loader, {"passes": start["epoch"]})  # it calls set_epoch
-        with self._lending, sampler._following(plan()):
+        seed_was_drawn = position.begun or saved.get("live_workers", False)
+        loaders.restore_randomness(self.loader, {"passes": start["epoch"]})  # it calls set_epoch
+        with _LENDING, sampler._following(plan()):
             with _randomness.forked() if seed_was_drawn else nullcontext():
                 iterator = iter(self.loader)
-            reader = Reader(iterator, snapshot, 0 if position is None else position.index, notes)
+            reader = Reader(iterator, snapshot, position.index, notes)
             has_batches = reader.read_first()  # without workers the sampler starts only now
         if has_batches and not notes:  # as with a StatefulDataLoader that the loop has loaded
             if type(first := reader.take()) is Failure:
@@ -143,10 +118,6 @@ class PlannedSource(Source):
                 "Leave saving and resuming to the wrapped loader's state_dict()."
             )
         return reader
-
-    @override
-    def _samples_asked_for(self, reader: Reader) -> int:
-        return len(reader.note.indices)
 
 
 def window_sampler_of(loader: Any) -> WindowSampler | None:
@@ -158,9 +129,21 @@ def window_sampler_of(loader: Any) -> WindowSampler | None:
         if isinstance(holder, WindowSampler):
             return holder
         for depth, sampler in enumerate(loaders.samplers(holder)):
-            if isinstance(sampler, WindowSampler):
-                _check_window_ends_survive(holder, batched_again=depth > 0)
-                return sampler
+            if not isinstance(sampler, WindowSampler):
+                continue
+            if depth > 0:
+                raise ValueError(
+                    "The WindowSampler is being batched again, so its window ends would be lost. "
+                    "Pass it as DataLoader(dataset, batch_sampler=sampler), not as sampler=. It "
+                    "shares its batches out among the ranks itself, so keep its loader out of "
+                    "accelerator.prepare()."
+                )
+            if not getattr(holder, "in_order", True):
+                raise ValueError(
+                    "in_order=False lets batches cross the WindowSampler's window ends. "
+                    "Build the DataLoader with in_order=True."
+                )
+            return sampler
     if loaders.reads_from(loader, WindowSampler):
         raise AccumulationError(
             f"This {type(loader).__name__} reads from a WindowSampler that wrap() cannot follow, "
@@ -169,17 +152,3 @@ def window_sampler_of(loader: Any) -> WindowSampler | None:
             "prefetcher may stand between them if it keeps the DataLoader in an attribute."
         )
     return None
-
-
-def _check_window_ends_survive(holder: Any, *, batched_again: bool) -> None:
-    if batched_again:
-        raise ValueError(
-            "The WindowSampler is being batched again, so its window ends would be lost. Pass "
-            "it as DataLoader(dataset, batch_sampler=sampler), not as sampler=. It shares its "
-            "batches out among the ranks itself, so keep its loader out of accelerator.prepare()."
-        )
-    if not getattr(holder, "in_order", True):
-        raise ValueError(
-            "in_order=False lets batches cross the WindowSampler's window ends. "
-            "Build the DataLoader with in_order=True."
-        )

@@ -11,27 +11,25 @@ from typing import Any, NamedTuple
 
 from .._batches import owned
 from .._errors import AccumulationError
-
-# What a source needs to repeat a pass: plain data of its own design, which checkpoints hold.
-SourceState = dict[str, Any]
+from .loaders import SourceState
+from .repeats import Repeats
 
 
 class Position(NamedTuple):
     """A point in a loader's data from which reading can start again.
 
-    Attributes:
-        source_state: From `Reader.snapshot` or, between passes, from `Source.between_passes`.
-        index: How many batches of the pass lie behind it, filler included.
-        begun: False between passes, where the next pass's order is yet to be drawn.
-        exhausted: This rank has no data left in the pass.
-        known_length: How many batches the pass is known to have on its longest rank.
+    Checkpoints hold its fields in this order.
     """
 
-    source_state: SourceState | None
+    source_state: SourceState | None  # from `Reader.snapshot`, or from `Source.between_passes`
+    # The batches of the pass that lie behind it, filler included.
     index: int = 0  # type: ignore[assignment]  # it hides tuple.index
-    begun: bool = True
-    exhausted: bool = False
-    known_length: int = 0
+    begun: bool = True  # False between passes, where the next pass's order is yet to be drawn
+    exhausted: bool = False  # this rank has no data left in the pass
+    known_length: int = 0  # the batches that the pass is known to have on its longest rank
+
+
+AFRESH = Position(None, begun=False)
 
 
 class _NoBatch(enum.Enum):
@@ -52,24 +50,6 @@ class Failure:
     def release(self) -> Exception:
         """Give the error up. Its traceback leads back here, and that cycle would keep workers."""
         return self._errors.pop()
-
-
-class Cut(NamedTuple):
-    """A batch without the samples that its loader repeats to even out the ranks."""
-
-    samples: int  # that are left. With none, the batch stays as it is, and is filler
-    load: Callable[[], Any]
-
-
-class Repeats:
-    """Finds those samples in one pass. `repeats.py` has a subclass for each kind of loader."""
-
-    refusal: str | None = None  # the error for a pass whose repeats cannot be found
-    remedy = ""  # how to do without them
-
-    def find(self, batch: Any, *, is_last: bool) -> Cut | None:
-        """Asked of each batch as soon as it has been read. None if it has no repeats."""
-        return None
 
 
 class Reader:
@@ -110,8 +90,6 @@ class Reader:
         self._pass_token = pass_token(iterator)
         self._ahead: deque[Any] = deque()  # batches, Failures and perhaps END: read, but not taken
         self._copies = False
-
-    # For the pass
 
     def take(self) -> Any:
         """The next batch, a `Failure` in its place, or END."""
@@ -161,20 +139,22 @@ class Reader:
         """What is needed to go on after the batch last taken. Ask before looking ahead."""
         return self._snapshot(self.note)
 
-    def expect(self, length: int | None) -> None:
-        """Take the pass to have `length` batches or, with None, to be a stream."""
-        self.length = length
-
-    # For the source
-
     def leave_out(self, repeats: Repeats | None) -> None:
         """Start cutting these off, in a batch that has been read already too."""
         self.repeats = repeats
         if self._ahead:
             self._ahead[0] = self._without_repeats(self._ahead[0], self.taken + 1)
 
+    def check_repeats(self) -> None:
+        """Its samples are about to be counted."""
+        if type(self.repeats) is Repeats:
+            raise AccumulationError(
+                f"This {type(self.repeats.loader).__name__} repeats samples to even out the ranks, "
+                "and wrap() cannot tell where they are in its batches, so they would count twice. "
+                f"{self.repeats.remedy}"
+            )
+
     def put_back(self, *batches: Any) -> None:
-        """Make these the next ones to be taken."""
         self._ahead.extendleft(reversed(batches))
 
     def read_first(self) -> bool:
@@ -183,11 +163,6 @@ class Reader:
             self._ahead.append(self._pull())
             self.exhausted = False  # only a pass that has asked for more has seen the end
         return self._ahead[0] is not END
-
-    def pass_over(self, count: int) -> None:
-        """Read batches that were counted as taken. islice would call `iter()`, which may rewind."""
-        for _ in range(count):
-            next(self.iterator, None)
 
     def close(self) -> list[Any]:
         """Give up the batches that were read ahead."""
@@ -221,11 +196,11 @@ class Reader:
     def _without_repeats(self, batch: Any, number: int) -> Any:
         if self.repeats is None or isinstance(batch, (_NoBatch, Failure)):
             return batch
-        cut = self.repeats.find(batch, is_last=number == self.length)
-        if cut is None or (cut.samples and self.keeps_repeats):
+        real = self.repeats.real_samples(is_last=number == self.length)
+        if real is None or (real and self.keeps_repeats):
             return batch
-        self.real_samples[number] = cut.samples
-        return cut.load() if cut.samples else batch
+        self.real_samples[number] = len(real)
+        return self.repeats.cut(batch, real) if real else batch
 
 
 def _copy_of(batch: Any) -> Any:

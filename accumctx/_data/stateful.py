@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
-from typing_extensions import override
 
 from .. import _randomness
 from .._errors import warn
 from . import loaders
+from .loaders import SourceState
 from .map_style import MapSource
-from .reader import END, Position, Reader, SourceState
+from .reader import AFRESH, END, Position, Reader
 from .sources import Source
 
 
@@ -30,52 +30,37 @@ class StatefulSource(Source):
 
     kind = "loader with its own state"
     resumable = True
+    _has_loaded = False
+    _has_warned = False
 
-    def __init__(self, loader: Any) -> None:
-        super().__init__(loader)
-        self._has_loaded = False
-        self._has_warned = False
-
-    @override
     def serves_every_rank(self) -> bool:
         # There is no telling what its own state holds, unless each rank reads as far in one order.
         samplers = loaders.samplers(self.loader)
         is_even = any(getattr(sampler, "even_batches", False) for sampler in samplers)
         return is_even and loaders.shares_one_order(self.loader)
 
-    @override
     def obstacle(self, position: Position) -> str | None:
         if position.source_state is not None or not position.index:
             return None
         return "The loader's own state_dict() had failed when this state was saved. Mend it."
 
-    @override
     def prepare(self, position: Position | None, epoch: int) -> None:
         # Each pass loads it again, as an evaluation may come first. This reports a fault early.
         if position is not None and position.source_state is not None:
             self._load_state(position.source_state)
 
-    @override
     def between_passes(self, reader: Reader) -> SourceState | None:
         return reader.snapshot()
 
-    @override
     def any_batch(self) -> Any:
         return self._filler
 
-    @override
-    def _open(self, position: Position | None) -> Reader:
-        if position is not None and position.exhausted and position.source_state is None:
-            return Reader(iter(()), taken=self.length() or 0)
-        if position is None or position.source_state is None:
+    def _open(self, position: Position) -> Reader:
+        if (state := position.source_state) is None:
             return self._read_afresh()
-        state = position.source_state
-        if not position.begun:
-            return self._resume(position, state)
-        with loaders.at_epochs(self.loader, state["epochs"]):
+        with loaders.at_epochs(self.loader, state["epochs"]) if position.begun else nullcontext():
             return self._resume(position, state)
 
-    @override
     def _fetch_filler(self) -> None:
         """Reading moves the loader's place, so filler is fetched before that place is restored."""
         for _ in range(2):  # the first try may meet only the end of a pass
@@ -86,7 +71,7 @@ class StatefulSource(Source):
         own = _copy_to_load(state)  # it may keep and change it
         self.loader.load_state_dict(own)
         self._has_loaded = True
-        loaders.restore_pass_count(self.loader, state)
+        loaders.restore_randomness(self.loader, state)
         # Accelerate's `state_dict` returns a field that a load leaves as it was.
         if "dl_state_dict" in getattr(self.loader, "__dict__", ()):
             vars(self.loader)["dl_state_dict"] = copy.deepcopy(own)
@@ -144,7 +129,13 @@ class StatefulSource(Source):
             try:
                 state, tensors = _copy_with_tensors(loader.state_dict())  # it may be a dataset's
             except Exception as error:  # a plain loop never asks, so it must not stop this one
-                self._warn_of_failure(error)
+                if not self._has_warned:
+                    self._has_warned = True
+                    warn(
+                        f"The loader's own state_dict() could not be taken ({error!r}). Training "
+                        "is not affected, but this pass cannot be resumed. Mend that state_dict() "
+                        "if you resume from checkpoints."
+                    )
                 return None
             epochs = loaders.sampler_epochs(loader)
             on_cpu = [tensor.is_cpu for tensor in tensors]
@@ -153,29 +144,15 @@ class StatefulSource(Source):
 
         return Reader(iterator, snapshot, taken)
 
-    def _warn_of_failure(self, error: Exception) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"The loader's own state_dict() could not be taken ({error!r}). Training is not "
-                "affected, but this pass cannot be resumed. Mend that state_dict() if you resume "
-                "from checkpoints."
-            )
-
 
 class RedrawnSource(MapSource):
     """A StatefulDataLoader whose state omits its order. It is resumed as a plain DataLoader is."""
 
-    @override
-    def earlier_kinds(self) -> list[str]:
-        return [StatefulSource.kind]
-
-    @override
-    def open(self, position: Position | None) -> Reader:
+    def open(self, position: Position = AFRESH) -> Reader:
         inner = loaders.innermost(self.loader)
         if inner._initial_iter_for_state_dict:
             inner.load_state_dict({})  # `prepare` has begun a pass, from randomness that is gone
-        if position is not None:
+        if position is not AFRESH:
             inner.next_iter_state = None  # after Accelerate's `load_state` it would skip as well
         return super().open(position)
 

@@ -7,12 +7,12 @@ from contextlib import nullcontext
 from typing import Any
 
 from torch.utils.data import Sampler
-from typing_extensions import override
 
 from .. import _randomness
 from .._batches import LazyChecksum
 from . import loaders
-from .reader import END, Position, Reader, SourceState
+from .loaders import SourceState
+from .reader import AFRESH, END, Position, Reader
 from .sources import Source
 
 
@@ -30,38 +30,35 @@ class StreamSource(Source):
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        self._goes_on = isinstance(loader, Iterator) and not self._has_rewound(loader, {})
+        self._goes_on = isinstance(loader, Iterator) and not self._rewinds(loader)
         # A shuffle repeats only under the randomness that drew it. But so would the first batch of
         # a generator that draws each one at random, and that has no place to be read up to.
         self._may_shuffle = not self._goes_on or loaders.reads_from(loader, Sampler)
         self._so_far: SourceState | None = None  # of an iterator that goes on, once it is read
 
-    @override
     def serves_every_rank(self) -> bool:
         return False  # the checksum is of one rank's batch
 
-    @override
     def obstacle(self, position: Position) -> str | None:
-        if position.index and getattr(self.loader, "num_workers", 0) > 1:
-            if not getattr(self.loader, "in_order", True):
-                return (
-                    "With in_order=False the order of batches depends on timing, so it cannot be "
-                    "repeated. Build the DataLoader with in_order=True."
-                )
-        return None
+        has_race = getattr(self.loader, "num_workers", 0) > 1
+        if not (position.index and has_race) or getattr(self.loader, "in_order", True):
+            return None
+        return (
+            "With in_order=False the order of batches depends on timing, so it cannot be "
+            "repeated. Build the DataLoader with in_order=True."
+        )
 
-    @override
-    def open(self, position: Position | None) -> Reader:
-        if position is not None and position.exhausted:
+    def open(self, position: Position = AFRESH) -> Reader:
+        if position.exhausted:
             return super().open(position)
-        saved = (position and position.source_state) or {}
+        saved = position.source_state or {}
         with _randomness.forked() if "torch" in saved else nullcontext():
             loaders.restore_randomness(self.loader, saved)
             reader = super().open(position)
             state: Any = reader.snapshot()
             here = self._so_far or {"first": _checksum_of_next(reader), "before": 0}
             state.setdefault("first", here["first"])
-            if position is not None and position.begun:
+            if position.begun:
                 try:
                     self._seek(reader, position, state, here)
                 except BaseException:
@@ -69,18 +66,14 @@ class StreamSource(Source):
                     raise
         return reader
 
-    @override
-    def _open(self, position: Position | None) -> Reader:
-        saved = position and position.source_state
-        state = dict(saved or self._so_far or {"before": 0, **self._random_state()})
-        if position is not None and position.exhausted:
+    def _open(self, position: Position) -> Reader:
+        state = dict(position.source_state or self._so_far or {})
+        if not state and self._may_shuffle:
+            state = loaders.generator_states(self.loader) | _randomness.get_state(beyond_torch=True)
+        state.setdefault("before", 0)
+        if position.exhausted:
             return Reader(iter(()), lambda note: state, taken=self.length() or 0)
         return Reader(iter(self.loader), lambda note: state)
-
-    def _random_state(self) -> SourceState:
-        if not self._may_shuffle:
-            return {}
-        return {**loaders.generator_states(self.loader), **_randomness.get_state(beyond_torch=True)}
 
     def _seek(
         self, reader: Reader, position: Position, state: SourceState, here: SourceState
@@ -97,7 +90,6 @@ class StreamSource(Source):
                     )
         reader.taken = index
 
-    @override
     def close(self, reader: Reader) -> None:
         state = reader.snapshot()
         if self._goes_on and reader.taken and state is not None and "first" in state:
@@ -105,33 +97,26 @@ class StreamSource(Source):
         super().close(reader)
 
 
-class SequenceSource(StreamSource):
-    """A list of batches, or anything else that is read by index. A position is just an index.
-
-    One with an `__iter__` of its own may shuffle there, so it has the state of a stream.
-    """
+class SequenceSource(Source):
+    """A list of batches, or anything else that is read by index. A position is just an index."""
 
     kind = "sequence"
     resumable = True
 
-    @override
-    def serves_every_rank(self) -> bool:
-        return True  # or it shows that it has another order
-
-    @override
-    def open(self, position: Position | None) -> Reader:
-        if _loops_by_index(self.loader):
-            return Source.open(self, position)
-        return super().open(position)
-
-    @override
-    def _open(self, position: Position | None) -> Reader:
-        if not _loops_by_index(self.loader):
-            return super()._open(position)
+    def _open(self, position: Position) -> Reader:
         start, length = self._own_batches_before(position), len(self.loader)
         return Reader(map(self.loader.__getitem__, range(start, length)), taken=start)
 
-    @override
+
+class SequenceWithOrder(StreamSource):
+    """A sequence with an `__iter__` of its own, which may shuffle. No loop can have placed it."""
+
+    kind = "sequence"
+    resumable = True
+
+    def serves_every_rank(self) -> bool:
+        return True  # or it shows that it has another order
+
     def _seek(
         self, reader: Reader, position: Position, state: SourceState, here: SourceState
     ) -> None:
@@ -147,7 +132,7 @@ class SequenceSource(StreamSource):
         state["first"] = here["first"]
 
 
-def _loops_by_index(sequence: Any) -> bool:
+def loops_by_index(sequence: Any) -> bool:
     """Whether it has no `__iter__`, or has it from Python, torch or NumPy."""
     owner = next((kind for kind in type(sequence).__mro__ if "__iter__" in vars(kind)), list)
     return owner.__module__.partition(".")[0] in ("builtins", "collections", "numpy", "torch")

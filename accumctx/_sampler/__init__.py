@@ -25,6 +25,7 @@ class Planned(NamedTuple):
     """One micro-batch of this rank."""
 
     indices: list[int]
+    samples: int
     window: int  # its window's number in the epoch
     micro_step: int  # its place in that window
     steps: int  # micro-batches in that window
@@ -213,6 +214,7 @@ class WindowSampler(Sampler[list[int]]):
             for micro_step, batch in enumerate(hand):
                 yield Planned(
                     indices=batch or window[:1],
+                    samples=len(batch) or 1,
                     window=number,
                     micro_step=micro_step,
                     steps=len(hand),

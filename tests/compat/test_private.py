@@ -144,8 +144,8 @@ def test_dataloader_internals():
     loader = DataLoader(range(3), collate_fn=list, num_workers=1, persistent_workers=True)
     assert list(loader._index_sampler) == [[0], [1], [2]]
     assert not map_style.has_live_workers(loader)
-    for new_workers in (True, False):
-        assert list(map_style.iterate_with(loader, [[2, 0]], new_workers=new_workers)) == [[2, 0]]
+    for _ in ("new workers", "live ones"):
+        assert list(map_style.iterate_with(loader, [[2, 0]])) == [[2, 0]]
         assert map_style.has_live_workers(loader) and list(loader) == [[0], [1], [2]]
     token = pass_token(iterator := iter(loader))
     assert token is pass_token(iterator) and token is not pass_token(iter(loader))

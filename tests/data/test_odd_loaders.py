@@ -91,12 +91,11 @@ def test_the_batches_are_the_plain_loops(make):
         assert [batch.tolist() for batch in loader] == wanted
 
 
-class CountsPasses:
+class GoesOn:
     def __init__(self):
         self.passes = self.at = 0
 
     def __iter__(self):
-        self.passes += 1
         return self
 
     def __next__(self):
@@ -104,14 +103,14 @@ class CountsPasses:
         return self.at
 
 
-class CountsAndRewinds(CountsPasses):
+class CountsAndRewinds(GoesOn):
     def __iter__(self):
         self.passes += 1
         self.at = 0
         return self
 
 
-class SavesItsPlace(CountsPasses):
+class SavesItsPlace(GoesOn):
     def state_dict(self):
         return {"at": self.at}
 
@@ -127,7 +126,7 @@ class SharesAnIterator:
         return self.numbers
 
 
-@pytest.mark.parametrize("kind", [CountsPasses, CountsAndRewinds, SavesItsPlace, SharesAnIterator])
+@pytest.mark.parametrize("kind", [GoesOn, CountsAndRewinds, SavesItsPlace, SharesAnIterator])
 def test_a_break_in_mid_window_loses_and_adds_no_batch(kind):
     def read(loader):
         return [list(itertools.islice(loader, 2)) for _ in range(3)]
@@ -229,7 +228,7 @@ def test_lazy_batches_are_not_taken_for_reused_buffers():
 
 
 def test_public_attributes_read_and_write_through():
-    inner = CountsPasses()
+    inner = GoesOn()
     inner._private = 1
     loader = wrap(inner, 2)
     loader.at, loader.note = 10, "mine"
@@ -342,19 +341,6 @@ def test_a_prefetcher_that_holds_the_loader_follows_its_window_sampler():
     sampler = WindowSampler(data, 5, batch_size=2, shuffle=False)
     loader = wrap(Prefetcher(DataLoader(data, batch_sampler=sampler)))
     assert_same(train(loader, 2), big_batch([[data[:5]], [data[5:]]] * 2))
-
-
-def test_an_evaluation_does_not_copy_the_loaders_state_for_each_window():
-    class Counting(StatefulStream):
-        copies = 0
-
-        def state_dict(self):
-            self.copies += 1
-            return super().state_dict()
-
-    loader = wrap(Counting(), 1)
-    assert len(list(iter(loader))) == 7
-    assert loader.copies == 3  # at the start, after the first window, and at the end
 
 
 @pytest.mark.parametrize("looks_ahead", [False, True])
