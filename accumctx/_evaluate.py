@@ -104,10 +104,9 @@ def _batches(
     loader, spare = source.loader, END
     undo.callback(loaders.restore_randomness, loader, loaders.generator_states(loader))
     undo.enter_context(loaders.at_epochs(loader, loaders.sampler_epochs(loader)))
-    reader = source.open(None)
+    reader = source.open()
     undo.callback(source.close, reader)
-    if reader.repeats is not None and reader.repeats.refusal is not None:
-        raise AccumulationError(reader.repeats.refusal)
+    reader.check_repeats()
     while True:
         if type(batch := reader.take()) is Failure:
             raise batch.release()

@@ -168,7 +168,7 @@ class Run:
             raise AccumulationError(blocks.OVERTAKEN)
         self.thread = threading.get_ident()
         thread, _ = self.visitors.pop(pass_, (self.thread, None))
-        pass_.feed.check_repeats()
+        pass_.feed.reader.check_repeats()
         blocks.check_not_read_ahead(pass_, in_another_thread=thread != self.thread)
 
         previous, keeps, is_losing = self.training, False, False
