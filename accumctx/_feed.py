@@ -1,7 +1,5 @@
 """One pass's batches on this rank, drawn out with filler to the length of the longest rank's."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

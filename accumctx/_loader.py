@@ -53,6 +53,10 @@ def wrap(
     return AccumulationLoader(loader, steps, tail=tail, group=group, totals=totals)
 
 
+def _of_the_loader(name: str) -> Any:
+    return property(lambda self: getattr(self.loader, name), doc="The wrapped loader's.")
+
+
 class AccumulationLoader(Generic[Batch]):
     """What `wrap` returns. It yields the loader's batches, in their order.
 
@@ -140,25 +144,10 @@ class AccumulationLoader(Generic[Batch]):
     def __bool__(self) -> bool:
         return bool(self.loader) if self._source.length() is not None else True
 
-    @property
-    def dataset(self) -> Any:
-        """The wrapped loader's."""
-        return self.loader.dataset
-
-    @property
-    def sampler(self) -> Any:
-        """The wrapped loader's."""
-        return self.loader.sampler
-
-    @property
-    def batch_sampler(self) -> Any:
-        """The wrapped loader's."""
-        return self.loader.batch_sampler
-
-    @property
-    def batch_size(self) -> Any:
-        """The wrapped loader's."""
-        return self.loader.batch_size
+    dataset = _of_the_loader("dataset")
+    sampler = _of_the_loader("sampler")
+    batch_sampler = _of_the_loader("batch_sampler")
+    batch_size = _of_the_loader("batch_size")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

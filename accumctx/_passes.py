@@ -1,19 +1,20 @@
 """Where windows end. A pass gives each batch of one `for` loop its turn, and sees no gradient."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, SupportsIndex, get_args
 
 from ._data import PlannedSource, Position, Source
 from ._distributed.peers import PassStart, Peers
 from ._errors import integer
 from ._feed import Feed
-from ._totals import Count, WindowCounts
+from ._metrics import one_number
 
 Steps = SupportsIndex | Callable[[int], SupportsIndex]
 Tail = Literal["step", "carry", "drop"]
+Count = Callable[[Any], Mapping[str, Any]]  # the function given as `totals=`
 TAILS: tuple[Tail, ...] = get_args(Tail)
 
 
@@ -82,6 +83,41 @@ class Mark(NamedTuple):
         return bool(self.carried) or (self.position is not None and self.position.begun)
 
 
+class WindowCounts:
+    """What `totals=` has counted in one window, and in which of this rank's batches."""
+
+    def __init__(self, count: Count, batches: Iterable[tuple[int, Any]]) -> None:
+        """`batches` are this rank's, each with its place in the pass. Filler is not among them."""
+        self.places: set[int] = set()  # of the batches with a number other than 0
+        parts: dict[str, list[float]] = {}
+        for place, batch in batches:
+            for name, number in _as_numbers(count(batch)).items():
+                parts.setdefault(name, []).append(number)
+                if number:
+                    self.places.add(place)
+        self.totals = MappingProxyType({name: math.fsum(each) for name, each in parts.items()})
+
+    def add_other_ranks(self, peers: Peers) -> None:
+        assert peers.ranks is not None
+        self.totals = MappingProxyType(peers.named_totals.add_up(peers.ranks, self.totals))
+
+
+def _as_numbers(counted: Any) -> dict[str, float]:
+    if not isinstance(counted, Mapping) or not all(isinstance(name, str) for name in counted):
+        raise TypeError(
+            f"totals must return a mapping of names to numbers, got {counted!r}. For one total, "
+            'write totals=lambda batch: {"tokens": batch.mask.sum()}.'
+        )
+    numbers = {name: float(one_number(f"totals[{name!r}]", counted[name])) for name in counted}
+    for name, number in numbers.items():
+        if not math.isfinite(number):
+            raise ValueError(
+                f"totals returned {number} for {name!r}, which would spoil the whole window's "
+                "total. Return 0 for a batch that has nothing to count."
+            )
+    return numbers
+
+
 @dataclass(eq=False, slots=True)
 class Turn:
     """One batch. Its pass writes the first group of fields, and blocks write the second."""
@@ -112,7 +148,7 @@ class Pass:
         self, source: Source, rule: Rule, count: Count | None, start: Mark, global_step: int
     ) -> None:
         self.rule = rule
-        self.count = count  # the function given as `totals=`
+        self.count = count
         self.start = start
         self.identity = source.identity()
         # Where the unfinished window began. Only a load seeks: any other pass starts afresh.
@@ -241,7 +277,7 @@ class Pass:
         counts = WindowCounts(count, self.feed.read_window(turn.place, turn.to_come))
         # Here rather than at the block, which a rank may skip. `join` does the first window's.
         if self.feed.ranks is not None and self.is_training:
-            counts.add_other_ranks(self.feed.ranks, peers.named_totals)
+            counts.add_other_ranks(peers)
         return counts
 
     def is_last(self, global_step: int) -> bool:
@@ -299,7 +335,7 @@ class Pass:
         feed.ranks, (feed.length, feed.first_shared_place) = peers.ranks, extent
         # Before a stream is polled, which a rank that skipped its first batch does sooner.
         if turn.counts is not None:
-            turn.counts.add_other_ranks(peers.ranks, peers.named_totals)
+            turn.counts.add_other_ranks(peers)
         if turn.place >= 0:
             self._find_end(turn)
 
@@ -307,8 +343,9 @@ class Pass:
         """Undo a short rank's first batch, if no other rank could fill the window either."""
         if turn.place == 0 and self.rule.drops(self.feed.length, -turn.micro_step, turn.steps):
             turn.filler = True
-            if turn.counts is not None:
-                turn.counts.make_filler()
+            if (counts := turn.counts) is not None:
+                counts.places = set()
+                counts.totals = MappingProxyType(dict.fromkeys(counts.totals, 0.0))
 
     # Where a resume, or the next pass, would start
 

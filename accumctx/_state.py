@@ -1,7 +1,5 @@
 """`GradientState`: the read-only view of one loader's position."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from typing_extensions import Self

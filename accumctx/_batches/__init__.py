@@ -1,7 +1,5 @@
 """Walking a batch of any shape: tensors and arrays inside lists, tuples, mappings and objects."""
 
-from __future__ import annotations
-
 import copy
 import ctypes
 import dataclasses

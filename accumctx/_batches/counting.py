@@ -3,8 +3,6 @@
 A count is an int, or else a phrase for the error message that says why there is no telling.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -4,8 +4,6 @@ The keys are written out here, so that no renaming elsewhere can change them. `f
 what each must hold.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from numbers import Real

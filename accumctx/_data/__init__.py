@@ -4,8 +4,6 @@ A `Source` stands for one loader, and opens a `Reader` for each pass over it. A 
 point in the data from which a source can open a reader again.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

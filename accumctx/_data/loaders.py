@@ -1,7 +1,5 @@
 """What kind of thing a user's loader is, and what it draws its order from."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """A map-style DataLoader, whose order is drawn again from the randomness that first gave it."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import zlib

@@ -1,12 +1,10 @@
 """A loader whose batches a WindowSampler plans."""
 
-from __future__ import annotations
-
 import threading
 import zlib
 from collections import deque
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from .. import _randomness
@@ -105,7 +103,9 @@ class PlannedSource(Source):
         # was saved, so drawing it again would shift the loop's randomness.
         seed_was_drawn = position.begun or saved.get("live_workers", False)
         loaders.restore_randomness(self.loader, {"passes": start["epoch"]})  # it calls set_epoch
-        with _LENDING, sampler._following(plan()):
+        with _LENDING, ExitStack() as undo:
+            sampler._lent = plan()
+            undo.callback(setattr, sampler, "_lent", None)
             with _randomness.forked() if seed_was_drawn else nullcontext():
                 iterator = iter(self.loader)
             reader = Reader(iterator, snapshot, position.index, notes)

@@ -1,7 +1,5 @@
 """Reading one pass: the next batch, a careful look ahead, and the point that it has reached."""
 
-from __future__ import annotations
-
 import enum
 import itertools
 from collections import deque

@@ -4,8 +4,6 @@ A collate function may sort, pack or mix its samples, so that no row of the batc
 The batch is therefore loaded again, from the indices of its real samples.
 """
 
-from __future__ import annotations
-
 import copy
 from collections import deque
 from collections.abc import Iterator, Sequence

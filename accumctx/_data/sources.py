@@ -1,7 +1,5 @@
 """What a pass needs of any loader: its length, its batches and their sample counts."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch.utils.data import DataLoader, default_collate

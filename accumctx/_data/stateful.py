@@ -1,7 +1,5 @@
 """A loader that saves its own place, such as torchdata's StatefulDataLoader."""
 
-from __future__ import annotations
-
 import copy
 from contextlib import nullcontext
 from typing import Any

@@ -1,7 +1,5 @@
 """Loaders with no state and no sampler. They find their place by reading up to it again."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any

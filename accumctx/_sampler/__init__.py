@@ -4,13 +4,9 @@ The class is defined here because pickles name it as `accumctx._sampler.WindowSa
 its fields too, so those keep their names. Its underscored parts serve `_data.planned`.
 """
 
-from __future__ import annotations
-
-import functools
 import itertools
 import zlib
-from collections.abc import Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sized
 from typing import NamedTuple, SupportsIndex
 
 from torch.utils.data import Sampler
@@ -61,9 +57,9 @@ class WindowSampler(Sampler[list[int]]):
         world_size: The number of data-parallel ranks; by default all processes.
     """
 
-    _window_tokens: int | None = None  # older pickles lack it
-
-    _seat_is_given = False  # pickles of 0.2.0 lack it
+    # Older pickles lack these.
+    _window_tokens: int | None = None
+    _seat_is_given = False
 
     def __init__(
         self,
@@ -91,12 +87,10 @@ class WindowSampler(Sampler[list[int]]):
         self._lengths = None
         if lengths is not None:
             self._lengths = as_lengths(lengths, self._size, self._max_tokens, self._window_tokens)
-        elif window_tokens is not None:
-            raise _needs_lengths(f"window_tokens={window_tokens}")
-        elif group_by_length:
-            raise _needs_lengths("group_by_length=True")
-        elif max_tokens is not None:
-            raise _needs_lengths(f"max_tokens={max_tokens}")
+        elif window_tokens or max_tokens or group_by_length:
+            setting = f"{window_tokens=}" if window_tokens else f"{max_tokens=}"
+            setting = "group_by_length=True" if group_by_length else setting
+            raise ValueError(f"{setting} needs each sample's length: pass lengths=.")
         self._group_by = self._lengths if group_by_length else None
         self._shuffle = bool(shuffle)
         self._seed = integer("seed", seed, None)
@@ -123,7 +117,7 @@ class WindowSampler(Sampler[list[int]]):
             "checksum of lengths": zlib.crc32(deciding_lengths or b""),
         }
         self._epoch = 0
-        self._lent: Iterator[list[int]] | None = None  # see `_following`
+        self._lent: Iterator[list[int]] | None = None  # a plan for the next pass, from `wrap`
 
     def set_epoch(self, epoch: SupportsIndex) -> None:
         """Choose the next pass's order. Under `wrap` there is no need to."""
@@ -151,15 +145,6 @@ class WindowSampler(Sampler[list[int]]):
             return "window_size", self._window_size
         return "window_tokens", self._window_tokens
 
-    @contextmanager
-    def _following(self, plan: Iterator[list[int]]) -> Iterator[None]:
-        """Make the pass that starts inside yield `plan`, which may begin in mid-epoch."""
-        self._lent = plan
-        try:
-            yield
-        finally:
-            self._lent = None
-
     def _count(self, epoch: int) -> int:
         """This rank's micro-batches in `epoch`. A cap on tokens makes it plan them all."""
         if self._window_size is not None and self._max_tokens is None:
@@ -167,28 +152,18 @@ class WindowSampler(Sampler[list[int]]):
             full_windows, left_over = divmod(self._used, self._window_size)
             steps = packing.ceil_div(self._window_size, at_once)
             return full_windows * steps + packing.ceil_div(left_over, at_once)
-        if epoch not in self._counts:
-            self._counts[epoch] = sum(1 for _ in self._plan(epoch))
-        return self._counts[epoch]
-
-    @functools.cached_property  # made on first use, as older pickles lack it
-    def _counts(self) -> dict[int, int]:
-        """By epoch. In mid-pass `len(train)` is about this one, and `len(sampler)` the next."""
-        return {}
+        return self._tally(self._plan, epoch)
 
     def _count_windows(self, epoch: int) -> int:
         """The windows in `epoch`. Under `window_tokens` that takes cutting them all."""
-        if self._window_size is not None:
-            return self._windows
-        seed = self._order_seed(epoch)
-        if seed not in self._window_counts:
-            self._window_counts[seed] = sum(1 for _ in self._cut(epoch))
-        return self._window_counts[seed]
+        return self._tally(self._cut, epoch) if self._window_size is None else self._windows
 
-    @functools.cached_property
-    def _window_counts(self) -> dict[str | None, int]:
-        """By the seed of the order, as a loop may ask for `total_steps()` on each batch."""
-        return {}
+    def _tally(self, walk: Callable[[int], Iterator[object]], epoch: int) -> int:
+        """Kept for each order, as a loop may ask for `len()` or `total_steps()` on every batch."""
+        known: dict[object, int] = vars(self).setdefault("_known", {})  # older pickles lack it
+        if (key := (walk.__name__, self._order_seed(epoch))) not in known:
+            known[key] = sum(1 for _ in walk(epoch))
+        return known[key]
 
     def _order_seed(self, epoch: int) -> str | None:
         return f"{self._seed}/{epoch}" if self._shuffle else None
@@ -235,7 +210,3 @@ def _check_one_measure(window_size: object, window_tokens: object, group_by_leng
             "fills each window in the epoch's order. Leave it out: similar lengths still share a "
             "micro-batch. To group whole windows, use window_size."
         )
-
-
-def _needs_lengths(setting: str) -> ValueError:
-    return ValueError(f"{setting} needs each sample's length: pass lengths=.")

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 _POOL_WINDOWS = 50  # windows that are sorted together under group_by_length
-_INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_AT_ONCE = 2**16  # lengths to convert, as a list of many millions of Python ints is large
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
@@ -47,10 +47,8 @@ def windows(
         while window := list(itertools.islice(order, window_size)):
             yield window
         return
-    for number in itertools.count():
+    for number in range(ceil_div(used, window_size * _POOL_WINDOWS)):
         pool = list(itertools.islice(order, window_size * _POOL_WINDOWS))
-        if not pool:
-            return
         full = len(pool) // window_size
         # The short window is set aside unsorted, or it would always get the extreme lengths.
         short = pool[full * window_size :]
@@ -149,19 +147,17 @@ def as_lengths(
     """A checked copy at four bytes a sample. Each sample must fit within both caps."""
     if not isinstance(lengths, Sized):
         raise TypeError(f"lengths must be a list, an array or a tensor, got {lengths!r}.")
-    given: Any = lengths
-    if len(given) != size:
-        raise ValueError(f"lengths has {len(given)} entries, but data has {size} samples.")
+    if len(lengths) != size:
+        raise ValueError(f"lengths has {len(lengths)} entries, but data has {size} samples.")
     if not size:
         return array("i")
     try:
-        packed = _as_int32(given)
+        packed = _as_int32(lengths)
     except (TypeError, OverflowError) as error:
         raise TypeError(
             f"lengths must be one integer below 2**31 for each sample: {error}"
         ) from None
-    view = torch.frombuffer(packed, dtype=torch.int32)
-    shortest, longest = map(int, view.aminmax())
+    shortest, longest = map(int, torch.frombuffer(packed, dtype=torch.int32).aminmax())
     if shortest < 0:
         raise ValueError(f"lengths[{packed.index(shortest)}] is {shortest}; it must be 0 or more.")
     for name, cap in (("max_tokens", max_tokens), ("window_tokens", window_tokens)):
@@ -174,25 +170,10 @@ def as_lengths(
 
 
 def _as_int32(lengths: Any) -> array[int]:
-    if not _is_int32_vector(lengths):
-        # `array` checks each value, and raises for a float or for one that is too large.
-        return array("i", lengths.tolist() if hasattr(lengths, "tolist") else lengths)
-    # In one copy, as a list of many millions of Python ints is slow and large.
-    packed = array("i", [0]) * len(lengths)
-    view = torch.frombuffer(packed, dtype=torch.int32)
-    if isinstance(lengths, torch.Tensor):
-        view[:] = lengths
-    else:
-        view.numpy()[:] = lengths
+    """`array` checks each value, and raises for a float or for one that is too large."""
+    if not hasattr(lengths, "tolist"):
+        return array("i", lengths)
+    packed = array("i")
+    for start in range(0, len(lengths), _AT_ONCE):
+        packed.fromlist(lengths[start : start + _AT_ONCE].tolist())
     return packed
-
-
-def _is_int32_vector(lengths: Any) -> bool:
-    """Whether it is a flat tensor or NumPy array of integers that all fit in four bytes."""
-    if isinstance(lengths, torch.Tensor):
-        integers = lengths.dtype in _INTEGER_DTYPES
-    else:
-        integers = getattr(getattr(lengths, "dtype", None), "kind", None) in ("i", "u")
-    if not (integers and lengths.ndim == 1):
-        return False
-    return max(int(lengths.max()), -int(lengths.min())) < 2**31
