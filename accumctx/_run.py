@@ -16,9 +16,8 @@ from ._guards import blocks, gradients, steps
 from ._guards.advice import Advice
 from ._guards.schedules import Schedules
 from ._model import Model, Part
-from ._passes import Mark, Pass, Rule, Turn
+from ._passes import Count, Mark, Pass, Rule, Turn
 from ._scalers import Scalers
-from ._totals import Count
 from ._watches import Outsiders
 from ._window import Options, Window
 
