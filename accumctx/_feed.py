@@ -5,7 +5,7 @@ from typing import Any
 
 from ._batches import checksum
 from ._data import END, Failure, Position, Source, loaders
-from ._data.reader import AFRESH
+from ._data.reader import AFRESH, SourceState
 from ._data.stateful import StatefulSource
 from ._distributed.ranks import Occasion, Ranks
 from ._errors import AccumulationError
@@ -22,7 +22,7 @@ class Feed:
         self._reads_windows = reads_windows
         self.first_shared_place = 0  # the first batch at which every rank had entered a block
         self._has_peers = world()[1] > 1
-        self._window_end: tuple[loaders.SourceState | None, bool] | None = None
+        self._window_end: tuple[SourceState | None, bool] | None = None
         self._spare = END  # a batch to make filler from
         # These two keep a loader's workers alive, so `close` lets go of them.
         self.source: Any = source
@@ -34,15 +34,15 @@ class Feed:
 
     # Opening and closing
 
-    def open_earlier_pass(self, position: Position | None) -> None:
-        """Start reading at `position`, to replay what an earlier pass gave to this window."""
+    def seek(self, position: Position | None) -> None:
+        """Start reading there, in this pass or in an earlier one that gave to its first window."""
         self._close_reader()
         self.reader = self.source.open(position or AFRESH)
 
     def open(self, position: Position | None) -> Position:
         """Start reading the pass itself. Returns a point from which it could be read again."""
-        self._close_reader()
-        reader = self.reader = self.source.open(position or AFRESH)
+        self.seek(position)
+        reader = self.reader
         if self.ranks is None:  # a sampler that packs its batches anew may have changed it
             self._set_length(reader.length)
         reader.length = self.own_length
@@ -96,36 +96,25 @@ class Feed:
                 return False
         elif self._has_peers and self._spare is END and not self.source.plans_filler:
             self._spare = END if type(batch) is Failure else _copied(batch)
-        self.is_filler = batch is END or self.reader.is_filler
-        self.batch = self._filler() if batch is END else batch
-        self._window_end = None
+        self.hold(batch)
         return True
 
-    def take_again(self) -> None:
-        """Move to the next batch of an earlier pass, whose length is not this one's."""
-        batch = self.reader.take()
-        self.batch = self._filler() if batch is END else batch
-        self.is_filler = batch is END or self.reader.is_filler
-
-    def _filler(self) -> Any:
-        if self._spare is END:  # this rank resumed with no batch left
+    def hold(self, batch: Any) -> None:
+        """Make what the reader gave the current batch, with filler in place of END."""
+        if batch is END and self._spare is END:  # this rank resumed with no batch left
             self._spare = self.source.any_batch()
-        return _copied(self._spare)
+        self.batch = _copied(self._spare) if batch is END else batch
+        self.is_filler = batch is END or self.reader.is_filler
+        self._window_end = None
 
     def _check_length(self) -> None:
         reader = self.reader
         if reader.length is not None and reader.taken != reader.length:
-            if reader.has_failed:
-                raise AccumulationError(
-                    f"After an error the loader did not go on to yield its {reader.length} "
-                    "batches, so the last window ends in the wrong place. Catch the error in the "
-                    "dataset's __getitem__, or start a new loop over the loader."
-                )
             got = "more" if reader.taken > reader.length else reader.taken
             raise AccumulationError(
                 f"len(loader) is {reader.length}, but it yielded {got} batches, so the last window "
-                "ends in the wrong place. Correct its sampler's __len__, or remove it, so that "
-                "the loader is read as a stream."
+                "ends in the wrong place. Correct its sampler's __len__, or remove it to have a "
+                "stream. If an error cut it short, catch that in the dataset's __getitem__."
             )
 
     def read_window(self, place: int, batches_to_come: int) -> list[tuple[int, Any]]:
@@ -133,10 +122,6 @@ class Feed:
         is_real = not self.is_filler and type(self.batch) is not Failure
         window = [(0, self.batch)] * is_real + self.reader.read_ahead(batches_to_come)
         return [(place + distance, batch) for distance, batch in window]
-
-    def count_samples(self) -> int | str:
-        samples: int | str = self.source.count(self.batch, self.reader)
-        return samples
 
     def samples_fetched(self) -> int | None:
         """How many the loader put into the batch last taken, if it is known."""

@@ -200,7 +200,8 @@ class Pass:
         if not feed.take(place, is_evaluation=previous is not None and not self.is_training):
             return None
         # Counted now, as the loop may pop from the batch or reshape it before its backward.
-        turn = Turn(place, micro_step, steps, feed.is_filler, feed.count_samples())
+        samples = feed.source.count(feed.batch, feed.reader)
+        turn = Turn(place, micro_step, steps, feed.is_filler, samples)
         self._find_end(turn)
         if self.count is not None:
             turn.counts = self._counts_for(turn, self.count, peers)
@@ -220,11 +221,11 @@ class Pass:
         feed, place = self.feed, -len(self._replay)
         position, starts_a_pass = self._replay.pop(0)
         if starts_a_pass:
-            feed.open_earlier_pass(position)
-        feed.take_again()
+            feed.seek(position)
+        feed.hold(feed.reader.take())  # that pass's length is not this one's
         micro_step, steps = max(0, self.start.micro_step + place), self.rule.steps(global_step)
-        self.turn = Turn(place, micro_step, steps, feed.is_filler, feed.count_samples())
-        self.turn.to_come = steps - micro_step - 1
+        samples = feed.source.count(feed.batch, feed.reader)
+        self.turn = Turn(place, micro_step, steps, feed.is_filler, samples, steps - micro_step - 1)
         return self.turn
 
     def _leave_window(self, turn: Turn) -> None:
@@ -244,22 +245,17 @@ class Pass:
     def _find_end(self, turn: Turn) -> None:
         """Work out whether `turn` ends its window, and whether it ends the pass."""
         feed = self.feed
-        if feed.source.plans_filler:  # a WindowSampler has left a note on each batch
-            plan = feed.reader.note
+        plan = feed.reader.note if feed.source.plans_filler else None  # a WindowSampler's
+        if plan is not None:
             turn.micro_step, turn.steps = plan.micro_step, plan.steps
-            turn.to_come = plan.steps - plan.micro_step - 1
-            turn.closing = turn.to_come == 0
-            turn.last = turn.closing and plan.in_last_window
-            if turn.closing:
-                feed.mark_window_end()
-            return
-
         turn.to_come = turn.steps - turn.micro_step - 1
         turn.closing = turn.to_come <= 0
         if turn.closing:
             feed.mark_window_end()  # now, as several ranks read a stream ahead even here
         may_be_short = self.rule.tail == "step" and not turn.closing
-        if feed.length is None:
+        if plan is not None:
+            turn.last = turn.closing and plan.in_last_window
+        elif feed.length is None:
             # Never past a window's end: the next batch may be made from the updated weights.
             turn.last = feed.stream_ends(turn.place, read_ahead=may_be_short)
         else:
@@ -307,10 +303,8 @@ class Pass:
         """Take over what `start` carries. Only the first block shows if a left window is kept."""
         turn, shift = self.turn, start.micro_step - self.start.micro_step
         kept: Any = {"carried": start.carried, "micro_step": start.micro_step}
-        self.start, self.window_start = (
-            self.start._replace(**kept),
-            self.window_start._replace(**kept),
-        )
+        self.start = self.start._replace(**kept)
+        self.window_start = self.window_start._replace(**kept)
         if turn is not None and shift and not self.windows_cut:
             turn.micro_step += shift
             self._find_end(turn)

@@ -32,10 +32,8 @@ def children(node: Any) -> list[Any]:
     if isinstance(node, Mapping):
         return list(node.values())
     # A batch object may point to a transform or a model, whose tensors are not data.
-    return [] if isinstance(node, SCALARS) or callable(node) else attributes(node)
-
-
-def attributes(node: Any) -> list[Any]:
+    if isinstance(node, SCALARS) or callable(node):
+        return []
     slots = [name for kind in type(node).__mro__ for name in vars(kind).get("__slots__", ())]
     return [getattr(node, name, None) for name in (*getattr(node, "__dict__", ()), *slots)]
 

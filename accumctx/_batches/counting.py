@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from . import MAX_DEPTH, SCALARS, are_alike, arrays_in, attributes, children, is_array
+from . import MAX_DEPTH, SCALARS, are_alike, arrays_in, children, is_array
 
 # A reading that is never right. Beside another, it keeps that one from winning unconfirmed.
 _DOUBT = -1
@@ -70,9 +70,6 @@ def _count_without_arrays(batch: Any) -> int | str:
         return len(batch)
     if _is_one_graph(batch) or all(map(_is_scalar, parts)):  # a record of scalars is one sample
         return 1
-    # `children` passes over what is callable, which within a batch is more likely a transform.
-    if callable(batch) and arrays_in(fields := tuple(attributes(batch))):
-        return count_samples(fields)
     return f"it is a {type(batch).__name__} with no tensor that has a row for each sample"
 
 
@@ -80,9 +77,8 @@ def _is_flat(items: Any) -> bool:
     """Whether each item is one sample. Lists among them may be columns, as in `[texts, labels]`."""
     if all(map(_is_scalar, items)) or all(map(_is_one_graph, items)):
         return True
-    if not isinstance(items, list) or _lists_columns(items):
-        return False
-    return are_alike(items) and not (isinstance(items[0], (list, tuple)) or callable(items[0]))
+    is_alike = isinstance(items, list) and are_alike(items)
+    return is_alike and not (isinstance(items[0], (list, tuple)) or callable(items[0]))
 
 
 def _is_scalar(node: Any) -> bool:
@@ -92,14 +88,6 @@ def _is_scalar(node: Any) -> bool:
 def _is_one_graph(node: Any) -> bool:
     """As torch_geometric's Data is. DGL's graphs, which may be batches, have a method there."""
     return isinstance(getattr(type(node), "num_nodes", None), property)
-
-
-def _lists_columns(batch: list[Any]) -> bool:
-    """Whether it is like `[{"image": x}, {"label": y}]`. Samples would have keys in common."""
-    if not all(isinstance(item, Mapping) for item in batch):
-        return False
-    keys = [key for item in batch for key in item]
-    return len(batch) > 1 and len(keys) == len(set(keys))
 
 
 def _common_size(batch: Any) -> int | None:
@@ -137,8 +125,6 @@ def _readings(node: Any, depth: int) -> set[int] | None:
     # `collate_fn=lambda samples: tuple(zip(*samples))` gives tuples of them inside the batch.
     may_list_samples = isinstance(node, list) or (depth > 0 and type(node) is tuple)
     if not (may_list_samples and items and are_alike(items)):
-        return as_fields
-    if depth == 0 and _lists_columns(items):
         return as_fields
     if depth == 0 and is_array(items[0]) and items[0].shape:
         # The batch is a list of like arrays: [inputs, targets, masks], or [image, image, image].

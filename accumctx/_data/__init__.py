@@ -13,7 +13,7 @@ from .planned import PlannedSource, window_sampler_of
 from .reader import END, Failure, Position, Reader
 from .sources import Source
 from .stateful import RedrawnSource, StatefulSource, state_omits_order
-from .streams import SequenceSource, SequenceWithOrder, StreamSource, loops_by_index
+from .streams import SequenceSource, StreamSource, is_read_by_index
 
 __all__ = ["END", "Failure", "PlannedSource", "Position", "Reader", "Source", "source_for"]
 
@@ -28,6 +28,4 @@ def source_for(loader: Any) -> Source:
         return RedrawnSource(loader) if state_omits_order(loader) else StatefulSource(loader)
     if loaders.is_map_style(loader) and loader.in_order:
         return MapSource(loader)
-    if loaders.is_sequence(loader) and loaders.working_length(loader) is not None:
-        return SequenceSource(loader) if loops_by_index(loader) else SequenceWithOrder(loader)
-    return StreamSource(loader)
+    return SequenceSource(loader) if is_read_by_index(loader) else StreamSource(loader)

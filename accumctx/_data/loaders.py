@@ -13,17 +13,11 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_
 
 from .. import _randomness
 
-# What a source needs to repeat a pass: plain data of its own design, which checkpoints hold.
-SourceState = dict[str, Any]
-
 RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _MAX_NESTED_SAMPLERS = 4  # the limit also ends reference cycles
 _MAX_HOPS = 6  # from an iterator to the sampler behind it
 _MAX_ZIPPED = 16  # a longer tuple holds data, not iterators
 _PASS_COUNTERS = ("iteration", "_num_iter_calls")  # Accelerate's and Fabric's
-
-
-# The kind of loader
 
 
 def stood_in_for(loader: Any) -> DataLoader[Any] | None:
@@ -214,28 +208,24 @@ def _generators(loader: Any) -> list[torch.Generator]:
     return [found for found in candidates if isinstance(found, torch.Generator)]
 
 
-def _pass_counters(loader: Any) -> list[str]:
-    """The attribute, if any, in which a stand-in counts its passes to set its samplers' epoch."""
+def pass_count(loader: Any) -> dict[str, Any]:
+    """Under "passes", the epoch that a stand-in will give its samplers, if it counts that."""
     fields = {} if stood_in_for(loader) is None else vars(loader)
-    return [name for name in _PASS_COUNTERS if type(fields.get(name)) is int]
+    counts = [fields[name] for name in _PASS_COUNTERS if type(fields.get(name)) is int]
+    return {"passes": counts[0]} if counts else {}
 
 
-def pass_count(loader: Any) -> SourceState:
-    counters = _pass_counters(loader)
-    return {"passes": getattr(loader, counters[0])} if counters else {}
-
-
-def generator_states(loader: Any) -> SourceState:
+def generator_states(loader: Any) -> dict[str, Any]:
     """The states of the loader's and its samplers' own generators, and its count of passes."""
     return {"generators": [each.get_state() for each in _generators(loader)], **pass_count(loader)}
 
 
-def restore_randomness(loader: Any, state: SourceState) -> None:
+def restore_randomness(loader: Any, state: dict[str, Any]) -> None:
     """Set what `state` holds of the generators, the loader's or global, and of its passes."""
     for generator, saved in zip(_generators(loader), state.get("generators", ()), strict=False):
         generator.set_state(saved.cpu())  # torch.load(map_location=) may have moved it
-    for counter in _pass_counters(loader) if "passes" in state else ():
-        setattr(loader, counter, state["passes"])
+    if "passes" in state and pass_count(loader):
+        vars(loader).update(dict.fromkeys(vars(loader).keys() & _PASS_COUNTERS, state["passes"]))
     _randomness.set_state(state)
 
 

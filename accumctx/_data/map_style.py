@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader
 
 from .. import _randomness
 from . import loaders
-from .loaders import SourceState
-from .reader import AFRESH, END, Position, Reader
+from .reader import AFRESH, END, Position, Reader, SourceState
 from .sources import Source
 
 _BUILT_IN_SAMPLERS = (
@@ -119,7 +118,7 @@ class MapSource(Source):
             for _ in range(position.index):
                 next(reader.iterator, None)
             if position.begun and not position.index:
-                reader.read_first()  # an `__iter__` that is a generator draws its order only now
+                reader.peek()  # an `__iter__` that is a generator draws its order only now
             return reader
 
         tap = Tap(loader._index_sampler, position.index, loader.batch_sampler is not None)
@@ -142,7 +141,7 @@ class MapSource(Source):
                 "WindowSampler."
             )
         reader = self._open(AFRESH)
-        reader.read_first()  # while the samplers are at the saved epoch
+        reader.peek()  # while the samplers are at the saved epoch
         reader.start_state = reader.snapshot()
         return reader
 

@@ -11,8 +11,7 @@ from .. import _randomness
 from .._errors import AccumulationError
 from .._sampler import Planned, WindowSampler
 from . import loaders
-from .loaders import SourceState
-from .reader import Failure, Position, Reader
+from .reader import END, Failure, Position, Reader, SourceState
 from .sources import Source
 
 # A sampler can hold one pass's plan at a time. This is no field, as a lock cannot be copied.
@@ -109,9 +108,9 @@ class PlannedSource(Source):
             with _randomness.forked() if seed_was_drawn else nullcontext():
                 iterator = iter(self.loader)
             reader = Reader(iterator, snapshot, position.index, notes)
-            has_batches = reader.read_first()  # without workers the sampler starts only now
-        if has_batches and not notes:  # as with a StatefulDataLoader that the loop has loaded
-            if type(first := reader.take()) is Failure:
+            first = reader.peek()  # without workers the sampler starts only now
+        if first is not END and not notes:  # as with a StatefulDataLoader that the loop has loaded
+            if type(first) is Failure:
                 raise first.release()
             raise AccumulationError(
                 "The loader did not start its WindowSampler anew, so window ends are unknown. "

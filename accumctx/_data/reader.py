@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from .._batches import owned
 from .._errors import AccumulationError
-from .loaders import SourceState
 from .repeats import Repeats
+
+# What a source needs to repeat a pass: plain data of its own design, which checkpoints hold.
+SourceState = dict[str, Any]
 
 
 class Position(NamedTuple):
@@ -55,12 +57,8 @@ class Reader:
 
     Each sample comes once: repeats are cut off, and a batch of nothing else `is_filler`.
 
-    Args:
-        iterator: Yields the batches that are left in the pass.
-        snapshot: Makes the source's state from the note on the batch last taken.
-        taken: How many batches of the pass came before the iterator's first.
-        notes: What the sampler says of each batch. A sampler runs ahead of the workers, so its
-            notes wait in this queue for their batches.
+    A sampler runs ahead of the workers, so its `notes` on the batches wait for them in a queue.
+    `snapshot` makes the source's state from the note on the batch last taken.
     """
 
     def __init__(
@@ -72,7 +70,7 @@ class Reader:
     ) -> None:
         self.iterator = iterator
         self._attempts = _attempts(iterator)
-        self.taken = taken
+        self.taken = taken  # it starts with the batches that came before the iterator's first
         self.length: int | None = None  # batches in the pass; None for a stream
         self.note: Any = None  # on the batch last taken
         self.is_filler = False  # that batch only keeps the ranks in step
@@ -80,9 +78,8 @@ class Reader:
         self.keeps_repeats = False  # where they share a batch with real samples
         self.real_samples: dict[int, int] = {}  # of a batch that had repeats, by its `taken`
         self.exhausted = False  # the iterator has been seen to end
-        self.has_failed = False  # some batch has been a `Failure`
         self.iterator_reused = False  # a later pass has been handed the same iterator
-        self.start_state: SourceState | None = None  # a snapshot from before `read_first` moved it
+        self.start_state: SourceState | None = None  # a snapshot from before `peek` moved it
         self._snapshot = snapshot
         self._notes = notes
         self._pass_token = pass_token(iterator)
@@ -155,12 +152,12 @@ class Reader:
     def put_back(self, *batches: Any) -> None:
         self._ahead.extendleft(reversed(batches))
 
-    def read_first(self) -> bool:
-        """Read a batch now, which makes a lazy loader draw its order. Says if there was one."""
+    def peek(self) -> Any:
+        """What `take` will give. Reading it now makes a lazy loader draw its order."""
         if not self._ahead:
             self._ahead.append(self._pull())
             self.exhausted = False  # only a pass that has asked for more has seen the end
-        return self._ahead[0] is not END
+        return self._ahead[0]
 
     def close(self) -> list[Any]:
         """Give up the batches that were read ahead."""
@@ -185,7 +182,6 @@ class Reader:
                 "has only one. Give the nested loop a loader of its own."
             )
         batch = next(self._attempts)
-        self.has_failed |= type(batch) is Failure
         self.exhausted = batch is END
         if self.repeats is not None:
             batch = self._without_repeats(batch, self.taken + len(self._ahead) + 1)

@@ -57,7 +57,7 @@ class Repeats:
         return batch if device is None else _moved(batch, device)
 
 
-def repeats_in(loader: Any, resumed: loaders.SourceState | None) -> Repeats | None:
+def repeats_in(loader: Any, resumed: dict[str, Any] | None) -> Repeats | None:
     """Those of a pass that is about to be opened, afresh or in its middle; None if it has none."""
     if loaders.stood_in_for(loader) is not None and "slice_fn" in vars(loader):
         return _Dispatched(loader, _LOADER_REMEDY)
@@ -115,7 +115,7 @@ def _shard_pads(shard: Any) -> bool:
 class _Sampled(Repeats):
     """A DistributedSampler gives each of the later ranks one repeat, as its last index."""
 
-    def __init__(self, loader: Any, depth: int, resumed: loaders.SourceState | None) -> None:
+    def __init__(self, loader: Any, depth: int, resumed: dict[str, Any] | None) -> None:
         super().__init__(loader, _SAMPLER_REMEDY)
         self._sampler = loaders.samplers(loader)[depth]
         # The epoch that the pass's order was drawn for.

@@ -9,8 +9,7 @@ from .._batches.counting import count_samples, count_stacked
 from .._errors import UNLESS_STRICT, AccumulationError
 from .._torch import world
 from . import loaders
-from .loaders import SourceState
-from .reader import AFRESH, END, Position, Reader
+from .reader import AFRESH, END, Position, Reader, SourceState
 from .repeats import repeats_in
 
 

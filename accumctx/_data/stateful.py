@@ -1,6 +1,7 @@
 """A loader that saves its own place, such as torchdata's StatefulDataLoader."""
 
 import copy
+import itertools
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,19 +12,16 @@ from torch.utils.data import DataLoader
 from .. import _randomness
 from .._errors import warn
 from . import loaders
-from .loaders import SourceState
 from .map_style import MapSource
-from .reader import AFRESH, END, Position, Reader
+from .reader import AFRESH, END, Position, Reader, SourceState
 from .sources import Source
 
 
 class StatefulSource(Source):
     """A loader with a `state_dict` and a `load_state_dict` of its own.
 
-    Checkpoints hold its state under "state", and its samplers' epochs, which that state may leave
-    out, under "epochs". A loader that counts its passes to set those epochs adds "passes". Where
-    `_like_generator_states` would be wrong, "on_cpu" says of each tensor whether it was on the
-    CPU. Where the loader's `state_dict` failed, a position has no state.
+    Checkpoints hold that "state", which of its tensors were "on_cpu", and the samplers' "epochs",
+    which it may leave out. Where its `state_dict` failed, a position has no state.
     """
 
     kind = "loader with its own state"
@@ -49,9 +47,6 @@ class StatefulSource(Source):
 
     def between_passes(self, reader: Reader) -> SourceState | None:
         return reader.snapshot()
-
-    def any_batch(self) -> Any:
-        return self._filler
 
     def _open(self, position: Position) -> Reader:
         if (state := position.source_state) is None:
@@ -96,10 +91,10 @@ class StatefulSource(Source):
         with _randomness.forked() if position.begun else nullcontext():
             reader = self._read(taken=self._own_batches_before(position))
             if position.index and loaders.stood_in_for(loader) is not None:
-                reader.read_first()  # a stand-in calls that `iter()` only now
+                reader.peek()  # a stand-in calls that `iter()` only now
         if not position.begun:
             reader.start_state = reader.snapshot()
-        if reader.read_first():  # a lazy sampler starts only now, while it is at the saved epoch
+        if reader.peek() is not END:  # a lazy sampler starts only now, while at the saved epoch
             return reader
         if position.index:  # the state was saved on the pass's last batch
             reader.exhausted = True
@@ -109,7 +104,7 @@ class StatefulSource(Source):
         with _randomness.forked():
             reader = self._read_afresh()
         reader.start_state = reader.snapshot()
-        reader.read_first()
+        reader.peek()
         return reader
 
     def _read_afresh(self) -> Reader:
@@ -135,10 +130,8 @@ class StatefulSource(Source):
                         "if you resume from checkpoints."
                     )
                 return None
-            epochs = loaders.sampler_epochs(loader)
-            on_cpu = [tensor.is_cpu for tensor in tensors]
-            places = {} if on_cpu == _like_generator_states(tensors) else {"on_cpu": on_cpu}
-            return {"state": state, "epochs": epochs, **loaders.pass_count(loader), **places}
+            order = {"epochs": loaders.sampler_epochs(loader), **loaders.pass_count(loader)}
+            return {"state": state, "on_cpu": [tensor.is_cpu for tensor in tensors], **order}
 
         return Reader(iterator, snapshot, taken)
 
@@ -161,21 +154,13 @@ def _copy_with_tensors(value: Any) -> tuple[Any, list[Tensor]]:
     return copy.deepcopy(value, copies), [c for c in copies.values() if isinstance(c, Tensor)]
 
 
-def _like_generator_states(tensors: list[Tensor]) -> list[bool]:
-    """Which tensors belong on the CPU if the state does not say, as none from 0.1.0 does."""
-    return [tensor.dtype is torch.uint8 and tensor.dim() == 1 for tensor in tensors]
-
-
 def _copy_to_load(state: SourceState) -> Any:
     """The loader's own state. Tensors that `torch.load(map_location=)` took off the CPU go back."""
     own, tensors = _copy_with_tensors(state["state"])
-    on_cpu = state.get("on_cpu", _like_generator_states(tensors))
-    replacements = {
-        id(tensor): tensor.cpu()
-        for tensor, belongs_on_cpu in zip(tensors, on_cpu, strict=False)
-        if belongs_on_cpu and not tensor.is_cpu
-    }
-    return copy.deepcopy(own, replacements) if replacements else own
+    # Where an older state does not say, those that look like generators' states belong there.
+    on_cpu = state.get("on_cpu", [each.dtype is torch.uint8 and each.ndim == 1 for each in tensors])
+    moved = {id(each): each.cpu() for each in itertools.compress(tensors, on_cpu)}
+    return copy.deepcopy(own, moved)
 
 
 def state_omits_order(loader: Any) -> bool:

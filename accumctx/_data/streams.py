@@ -9,8 +9,7 @@ from torch.utils.data import Sampler
 from .. import _randomness
 from .._batches import LazyChecksum
 from . import loaders
-from .loaders import SourceState
-from .reader import AFRESH, END, Position, Reader
+from .reader import AFRESH, END, Position, Reader, SourceState
 from .sources import Source
 
 
@@ -18,7 +17,8 @@ class StreamSource(Source):
     """Any iterable.
 
     If a resumed pass starts as the saved one did, it is read past what was trained. Otherwise the
-    loop has put it in its place, or it draws at random, and it goes on from where it is.
+    loop has put it in its place, or it draws at random, and it goes on from where it is. But no
+    loop can have placed a sequence, which is read here if its own `__iter__` may shuffle.
     Checkpoints hold these keys:
 
     - "first": a checksum of the first batch.
@@ -28,6 +28,8 @@ class StreamSource(Source):
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
+        if self.length() is not None and loaders.is_sequence(loader):
+            self.kind, self.resumable = SequenceSource.kind, True
         self._goes_on = isinstance(loader, Iterator) and not self._rewinds(loader)
         # A shuffle repeats only under the randomness that drew it. But so would the first batch of
         # a generator that draws each one at random, and that has no place to be read up to.
@@ -35,7 +37,7 @@ class StreamSource(Source):
         self._so_far: SourceState | None = None  # of an iterator that goes on, once it is read
 
     def serves_every_rank(self) -> bool:
-        return False  # the checksum is of one rank's batch
+        return self.resumable  # the checksum is of one rank's batch. A sequence shows a mismatch
 
     def obstacle(self, position: Position) -> str | None:
         has_race = getattr(self.loader, "num_workers", 0) > 1
@@ -54,7 +56,7 @@ class StreamSource(Source):
             loaders.restore_randomness(self.loader, saved)
             reader = super().open(position)
             state: Any = reader.snapshot()
-            here = self._so_far or {"first": _checksum_of_next(reader), "before": 0}
+            here = self._so_far or {"first": LazyChecksum(reader.peek()), "before": 0}
             state.setdefault("first", here["first"])
             if position.begun:
                 try:
@@ -86,6 +88,13 @@ class StreamSource(Source):
                         f"the {index} batches that were trained. Build it as it was built then, "
                         "and leave skipping those batches to wrap()."
                     )
+        elif self.resumable:
+            if index and self.strict:
+                raise self.lost_place(
+                    f"{type(self.loader).__name__}.__iter__ gives another order than it did at "
+                    "the save. Shuffle with DataLoader(batches, batch_size=None, shuffle=True)."
+                )
+            index, reader.start_state, state["first"] = 0, state, here["first"]
         reader.taken = index
 
     def close(self, reader: Reader) -> None:
@@ -106,37 +115,9 @@ class SequenceSource(Source):
         return Reader(map(self.loader.__getitem__, range(start, length)), taken=start)
 
 
-class SequenceWithOrder(StreamSource):
-    """A sequence with an `__iter__` of its own, which may shuffle. No loop can have placed it."""
-
-    kind = "sequence"
-    resumable = True
-
-    def serves_every_rank(self) -> bool:
-        return True  # or it shows that it has another order
-
-    def _seek(
-        self, reader: Reader, position: Position, state: SourceState, here: SourceState
-    ) -> None:
-        if int(here["first"]) == int(state["first"]) or not position.index:
-            super()._seek(reader, position, state, here)
-        elif self.strict:
-            raise self.lost_place(
-                f"{type(self.loader).__name__}.__iter__ gives another order than when the state "
-                "was saved. Shuffle with DataLoader(batches, batch_size=None, shuffle=True)."
-            )
-        else:
-            reader.start_state = state
-        state["first"] = here["first"]
-
-
-def loops_by_index(sequence: Any) -> bool:
-    """Whether it has no `__iter__`, or has it from Python, torch or NumPy."""
-    owner = next((kind for kind in type(sequence).__mro__ if "__iter__" in vars(kind)), list)
+def is_read_by_index(loader: Any) -> bool:
+    """Whether it is a sequence with no `__iter__`, or with that of Python, torch or NumPy."""
+    if not loaders.is_sequence(loader) or loaders.working_length(loader) is None:
+        return False
+    owner = next((kind for kind in type(loader).__mro__ if "__iter__" in vars(kind)), list)
     return owner.__module__.partition(".")[0] in ("builtins", "collections", "numpy", "torch")
-
-
-def _checksum_of_next(reader: Reader) -> LazyChecksum:
-    reader.put_back(batch := reader.take())
-    reader.taken = 0
-    return LazyChecksum(batch)

@@ -23,8 +23,11 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
-def shuffled(size: int, seed: str) -> Iterator[int]:
-    """A Fisher-Yates shuffle of range(size) that does each swap only when it is asked for."""
+def shuffled(size: int, seed: str | None) -> Iterator[int]:
+    """range(size) or, with a seed, a Fisher-Yates shuffle that swaps only as it is asked to."""
+    if seed is None:
+        yield from range(size)
+        return
     draw = random.Random(seed).random
     moved = array("I" if size < 2**32 else "Q", [0]) * size  # value + 1, or 0 if in its place
     for place in range(size):
@@ -33,16 +36,11 @@ def shuffled(size: int, seed: str) -> Iterator[int]:
         moved[other] = moved[place] or place + 1
 
 
-def epoch_order(size: int, seed: str | None) -> Iterator[int]:
-    """An epoch's samples, shuffled unless `seed` is None."""
-    return iter(range(size)) if seed is None else shuffled(size, seed)
-
-
 def windows(
     size: int, used: int, window_size: int, seed: str | None, group_by: Sequence[int] | None
 ) -> Iterator[list[int]]:
     """Cut the first `used` of `size` samples, shuffled unless `seed` is None, into windows."""
-    order = itertools.islice(epoch_order(size, seed), used)
+    order = itertools.islice(shuffled(size, seed), used)
     if group_by is None:
         while window := list(itertools.islice(order, window_size)):
             yield window
@@ -53,7 +51,7 @@ def windows(
         # The short window is set aside unsorted, or it would always get the extreme lengths.
         short = pool[full * window_size :]
         pool = sorted(pool[: full * window_size], key=group_by.__getitem__)
-        for place in range(full) if seed is None else shuffled(full, f"{seed}/{number}"):
+        for place in shuffled(full, seed and f"{seed}/{number}"):
             yield pool[place * window_size : (place + 1) * window_size]
         if short:
             yield short
@@ -65,7 +63,7 @@ def token_windows(
     """Cut an epoch's samples into windows whose lengths add up to `window_tokens` or less."""
     window: list[int] = []
     room = window_tokens
-    for sample in epoch_order(len(lengths), seed):
+    for sample in shuffled(len(lengths), seed):
         length = lengths[sample]
         if length > room:  # so a full window still takes the empty samples that follow it
             yield window

@@ -97,12 +97,11 @@ def test_a_scalar_weighs_one(batch):
         "spectrograms": [torch.zeros(80, n) for n in (7, 8, 9)],
         "views": {"views": [X, X]},
         "too few texts": (list("abc"), X),
-        "columns that disagree": [{"x": X}, {"table": X.T}],
         "slice": slice(0, 5),
         "columns, or one sample's tokens": {"ids": [1, 2, 3, 4, 5]},
         "tuple of columns": (list("abcde"), [0] * 5),
         "list of columns": [list("abcde"), [0] * 5],
-        "a dict for each column": [{"text": list("abcde")}, {"label": [0] * 5}],
+        "a dict for each column": [{"x": X}, {"y": Y}],
         "object of lists": types.SimpleNamespace(texts=list("abcde")),
     },
 )

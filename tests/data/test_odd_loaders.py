@@ -186,7 +186,7 @@ def test_a_loader_that_an_error_ends_short_of_its_length_raises():
         def __iter__(self):
             yield from super().__iter__()
 
-    with pytest.raises(AccumulationError, match="After an error"):
+    with pytest.raises(AccumulationError, match="If an error cut it short"):
         train_past_errors(wrap(Generating(Corrupt(1), None), 3))
 
 

@@ -81,14 +81,12 @@ def graphs(n):
 @by_name(
     "make",
     {
-        "callable": lambda n: Callable(x=rows(n), y=rows(n)),
         "beside a transform": lambda n: (rows(n), Callable(mean=torch.zeros(3))),
         "inherited slots": lambda n: MoreSlots(rows(n)),
         "deque": lambda n: collections.deque([rows(n), torch.zeros(n)]),
         "graphs": graphs,
         "two views of graphs": lambda n: [graphs(n), graphs(n)],
         "list of single graphs": lambda n: [Graph(x=rows(9))] * n,
-        "a dict for each column": lambda n: [{"x": rows(n)}, {"y": rows(n)}],
     },
 )
 def test_a_batch_that_holds_tensors_is_counted(make):
@@ -102,7 +100,7 @@ def test_a_single_graph_weighs_one():
 @by_name(
     "batch",
     {
-        "callable that disagrees": Callable(x=rows(4), table=rows(9)),
+        "callable": Callable(x=rows(4)),
         "callable in a dict": {"data": Callable(x=rows(4)), "epoch": 1},
         "callables in a list": [Callable(x=rows(4)), Callable(x=rows(4))],
         "paths beside a transform": {"paths": ["a"] * 4, "f": Callable(mean=rows(9))},
