@@ -121,27 +121,21 @@ def owned(node: Any, depth: int = 0) -> Any:
     return node
 
 
-def checksum(batch: Any) -> int:
+def checksum(node: Any, code: int = 1) -> int:
     """Of all the values in a batch; 0 if some are on a device, or in an unknown kind of object."""
-    try:
-        return _extended(1, batch)
-    except Exception:
-        return 0
-
-
-def _extended(code: int, node: Any) -> int:
-    if isinstance(node, SCALARS):
-        return zlib.crc32(repr(node).encode(), code)
-    if _is_numpy(node):
-        return zlib.crc32(node.tobytes(), code)
-    if type(node) is Tensor and node.is_cpu:
-        dense = node.contiguous()
-        return zlib.crc32(ctypes.string_at(dense.data_ptr(), dense.nbytes), code)
-    if (fields := fields_of(node)) is None:
-        raise TypeError(type(node))
-    for value in fields.values():
-        code = _extended(code, value)
-    return code
+    with suppress(Exception):
+        if isinstance(node, SCALARS):
+            return zlib.crc32(repr(node).encode(), code)
+        if _is_numpy(node):
+            return zlib.crc32(node.tobytes(), code)
+        if type(node) is Tensor and node.is_cpu:
+            dense = node.contiguous()
+            return zlib.crc32(ctypes.string_at(dense.data_ptr(), dense.nbytes), code)
+        if (fields := fields_of(node)) is not None:
+            for value in fields.values():
+                code = code and checksum(value, code)
+            return code
+    return 0
 
 
 class LazyChecksum:

@@ -11,9 +11,8 @@ from . import loaders
 from .map_style import MapSource
 from .planned import PlannedSource, window_sampler_of
 from .reader import END, Failure, Position, Reader
-from .sources import Source
+from .sources import SequenceSource, Source, StreamSource, is_read_by_index
 from .stateful import RedrawnSource, StatefulSource, state_omits_order
-from .streams import SequenceSource, StreamSource, is_read_by_index
 
 __all__ = ["END", "Failure", "PlannedSource", "Position", "Reader", "Source", "source_for"]
 

@@ -78,7 +78,17 @@ class WindowSampler(Sampler[list[int]]):
         world_size: SupportsIndex | None = None,
     ) -> None:
         self._size = len(data) if isinstance(data, Sized) else integer("data", data, 0)
-        _check_one_measure(window_size, window_tokens, group_by_length)
+        if (window_size is None) == (window_tokens is None):
+            raise ValueError(
+                "A window is measured in samples or in tokens, so pass one of window_size= and "
+                f"window_tokens=. Got {window_size=} and {window_tokens=}."
+            )
+        if window_tokens is not None and group_by_length:
+            raise ValueError(
+                f"group_by_length=True would reorder the samples, but {window_tokens=} fills each "
+                "window in the epoch's order. Leave it out: similar lengths still share a "
+                "micro-batch. To group whole windows, use window_size."
+            )
         self._window_size = None if window_size is None else integer("window_size", window_size)
         if window_tokens is not None:
             self._window_tokens = integer("window_tokens", window_tokens)
@@ -104,12 +114,12 @@ class WindowSampler(Sampler[list[int]]):
             raise ValueError(
                 f"rank must be less than world_size={self._world_size}, got {self._rank}."
             )
-        measure, amount = self._measure()
+        measure = "window_size" if self._window_tokens is None else "window_tokens"
         deciding_lengths = self._group_by if window_tokens is None else self._lengths
         # Everything that the windows depend on, bar the epoch. Checkpoints hold these keys.
         self._identity = {
             "dataset size": self._size,
-            measure: amount,
+            measure: self._window_size or self._window_tokens,
             "shuffle": self._shuffle,
             "seed": self._seed,
             "drop_last": bool(drop_last),
@@ -132,18 +142,12 @@ class WindowSampler(Sampler[list[int]]):
         return self._count(self._epoch)
 
     def __repr__(self) -> str:
-        measure, amount = self._measure()
+        measure = "window_size" if self._window_tokens is None else "window_tokens"
         return (
-            f"WindowSampler({self._size}, {measure}={amount}, "
+            f"WindowSampler({self._size}, {measure}={self._identity[measure]}, "
             f"batch_size={self._batch_size}, max_tokens={self._max_tokens}, seed={self._seed}, "
             f"rank={self._rank}, world_size={self._world_size})"
         )
-
-    def _measure(self) -> tuple[str, int | None]:
-        """The name and value of the argument that says how large a window is."""
-        if self._window_tokens is None:
-            return "window_size", self._window_size
-        return "window_tokens", self._window_tokens
 
     def _count(self, epoch: int) -> int:
         """This rank's micro-batches in `epoch`. A cap on tokens makes it plan them all."""
@@ -196,17 +200,3 @@ class WindowSampler(Sampler[list[int]]):
                     filler=not batch,
                     in_last_window=not following,
                 )
-
-
-def _check_one_measure(window_size: object, window_tokens: object, group_by_length: bool) -> None:
-    if (window_size is None) == (window_tokens is None):
-        raise ValueError(
-            "A window is measured in samples or in tokens, so pass one of window_size= and "
-            f"window_tokens=. Got window_size={window_size!r} and window_tokens={window_tokens!r}."
-        )
-    if window_tokens is not None and group_by_length:
-        raise ValueError(
-            f"group_by_length=True would reorder the samples, but window_tokens={window_tokens!r} "
-            "fills each window in the epoch's order. Leave it out: similar lengths still share a "
-            "micro-batch. To group whole windows, use window_size."
-        )
