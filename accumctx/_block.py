@@ -171,7 +171,7 @@ class MicroBatch:
             turn.blocks.remove(window.model.key)
             if (explained := pass_.feed.explain(error)) is not None:
                 replicas = window.model.replicas
-                if turn.closing and replicas.ranks and not replicas.is_sharded():
+                if turn.closing and replicas.ranks and not replicas.fsdp:
                     run.peers.give_up(turn.steps, turn.place, window.model.serial)
                 raise explained from error
         elif self._weight is None:
@@ -263,8 +263,6 @@ class MicroBatch:
         term = Term(loss, amount, how, is_given, turn.closing, turn.to_come, is_first)
         term.retain_graph, term.inputs, term.metrics = retain_graph, leaves, checked
         if not is_given and (amount if is_first else self._was_read or how == "sum"):
-            if not is_first:  # its advice is better than what reading such a loss would give
-                blocks.check_further_backward(window, term, amount, self._run.outsiders)
             term.samples, term.is_called_a_mean = samples, reduction is not None
             term.gathered_rows = 0 if chunks is None else chunks.gathers.total_rows
             weigh(term, turn, window, self._run.advice)

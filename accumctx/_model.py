@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
+from ._distributed import Replicas
 from ._distributed.discovery import find_replicas
 from ._distributed.peers import Peers
 from ._distributed.ranks import Occasion
-from ._distributed.replicas import Replicas
 from ._norms import may_keep_statistics
 from ._torch import Seeds, grad_of, is_dtensor
 
@@ -65,7 +65,7 @@ class Model:
         self.held: dict[int, Tensor] = {}  # its parameters, by id
         self.params: list[Tensor] = []
         self.norms: list[Any] = []  # the layers that may keep running statistics
-        self.replicas = Replicas(())
+        self.replicas = Replicas()
         self.seeds = Seeds()
         self.refresh(is_first=True)
         self.history = History()
@@ -76,13 +76,13 @@ class Model:
 
     def refresh(self, *, is_first: bool = False) -> None:
         """Look again, once a window: heads get replaced, and layers added or tied."""
-        modules, self.held = survey(self.roots)
-        self.held.update(self._loose)
+        modules, self.held = self._survey()
         changed = is_first or modules != self.modules
         if changed or self.replicas.adapters:
             params = list(self.held.values())
             self.replicas = find_replicas(modules, params, self.peers, self.replicas, changed)
-            self.held = self.replicas.without_stand_ins(self.held)
+            if self.replicas.fsdp:
+                self.held = self.replicas.fsdp.without_stand_ins(self.held)
         if changed:
             self.modules = modules
             self.norms = [module for module in modules if may_keep_statistics(module)]
@@ -90,18 +90,16 @@ class Model:
 
     def has_other_parameters(self) -> bool:
         """Whether they are no longer those of `refresh`."""
-        now = self.replicas.without_stand_ins(survey(self.roots)[1] | self._loose)
-        return now.keys() != self.held.keys()
+        now, fsdp = self._survey()[1], self.replicas.fsdp
+        return (fsdp.without_stand_ins(now) if fsdp else now).keys() != self.held.keys()
 
     def holders(self) -> list[Tensor]:
         """Every tensor whose `.grad` may hold part of a window."""
-        if not self.replicas.adapters:
-            return self.params
-        return [*self.params, *self.replicas.stand_ins().values()]
+        return self.params + self.replicas.fsdp.leaves() if self.replicas.fsdp else self.params
 
     def grads(self) -> list[Tensor]:
         grads = [grad for grad in map(grad_of, self.holders()) if grad is not None]
-        return grads + self.replicas.hidden_sums() if self.replicas.adapters else grads
+        return grads + self.replicas.fsdp.hidden_sums() if self.replicas.fsdp else grads
 
     def trained(self) -> list[Tensor]:
         return [p for p in self.params if p.requires_grad and not nn.parameter.is_lazy(p)]
@@ -110,8 +108,8 @@ class Model:
         for param in self.holders():
             if param.grad is not None:  # reading is cheaper than writing
                 param.grad = None
-        if self.replicas.adapters:
-            self.replicas.drop_hidden_sums()
+        if self.replicas.fsdp:
+            self.replicas.fsdp.drop_hidden_sums()
 
     def holds_any(self, params: dict[int, Tensor]) -> bool:
         return not self.held.keys().isdisjoint(params.keys())
@@ -124,7 +122,7 @@ class Model:
 
     def meets_ranks_in_forward(self) -> bool:
         is_synced = any(isinstance(n, nn.SyncBatchNorm) and n.training for n in self.norms)
-        return self.replicas.is_sharded() or (is_synced and self.replicas.ranks is not None)
+        return bool(self.replicas.fsdp or (is_synced and self.replicas.ranks))
 
     def chunks_of_all_ranks(self, own: int) -> int:
         """How many forwards this rank must make for its `own` chunks, so that none waits."""
@@ -148,22 +146,22 @@ class Model:
                     return name
         return f"a parameter of shape {tuple(param.shape)}"
 
-
-def survey(roots: list[nn.Module]) -> tuple[list[nn.Module], dict[int, Tensor]]:
-    """`modules()`, and `parameters()` by id, in one walk that builds no names."""
-    modules: list[nn.Module] = []
-    params: dict[int, Tensor] = {}
-    seen = set()
-    stack: list[Any] = roots[::-1]
-    while stack:
-        module = stack.pop()
-        if module is None or id(module) in seen:
-            continue
-        seen.add(id(module))
-        modules.append(module)
-        for param in module._parameters.values():
-            if param is not None:
-                params[id(param)] = param
-        if module._modules:
-            stack.extend(reversed(module._modules.values()))
-    return modules, params
+    def _survey(self) -> tuple[list[nn.Module], dict[int, Tensor]]:
+        """`modules()`, and `parameters()` by id, in one walk that builds no names."""
+        modules: list[nn.Module] = []
+        params: dict[int, Tensor] = {}
+        seen = set()
+        stack: list[Any] = self.roots[::-1]
+        while stack:
+            module = stack.pop()
+            if module is None or id(module) in seen:
+                continue
+            seen.add(id(module))
+            modules.append(module)
+            for param in module._parameters.values():
+                if param is not None:
+                    params[id(param)] = param
+            if module._modules:
+                stack.extend(reversed(module._modules.values()))
+        params.update(self._loose)
+        return modules, params

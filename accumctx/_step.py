@@ -199,7 +199,7 @@ def close_without_backward(run: Run, window: Window, turn: Turn) -> None:
     gradients.check_untouched(window, closing=True)
     replicas = window.model.replicas
     # Only a backward can make a wrapper reduce, and totals have counted the missing batch.
-    if replicas.ranks is not None or replicas.is_sharded() or turn.counts is not None:
+    if replicas.ranks is not None or replicas.fsdp or turn.counts is not None:
         refuse_skipped(run, turn)
     else:
         window.close(turn)

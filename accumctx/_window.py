@@ -165,7 +165,7 @@ class Window:
             seed = model.seeds.like(loss, self.scale * share / self._divisor)
         elif term.hands_on and not self.lost:
             seed = torch.ones_like(loss)
-            self.give_back_sums(replicas.stand_ins().values())  # for FSDP to reduce
+            self.give_back_sums(replicas.fsdp.leaves() if replicas.fsdp else ())  # for it to reduce
         self.stamps = self._untouched = None  # they hold gradients that autograd may replace
         if replicas.adapters:
             leaves = [*model.params, *self.waiting_leaves]
@@ -333,9 +333,8 @@ class Window:
         # DDP can average only what is in `.grad`, at the price of a second rounding.
         if self._outer is not None:
             is_averaged = self.options.sync_every_batch and not self.has_chunks
-            if self.options.sync_every_batch is False or (
-                replicas.reduces_whole_sum() and not is_averaged
-            ):
+            reduces_whole_sum = (replicas.ddps or replicas.group) and not is_averaged
+            if reduces_whole_sum or self.options.sync_every_batch is False:
                 self._outer.give_back()
 
     def _judge(self, totals: Totals, evidence: Evidence) -> Totals:
@@ -466,7 +465,7 @@ class Window:
             return
         trained = self.model.trained()
         # `zero_grad` does not reach outer sums or FSDP's, so these zeros are there to show it.
-        for param in trained if self.model.replicas.is_sharded() else self._outer_sums():
+        for param in trained if self.model.replicas.fsdp else self._outer_sums():
             if param.grad is None:
                 param.grad = torch.zeros_like(param)
         self.take_stamps()

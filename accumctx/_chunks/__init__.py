@@ -70,7 +70,8 @@ class ChunkedBlock:
         window, turn = self._window, self._turn
         cutter = Cutter(batch, caps, self._feed, turn.samples)
         self._check_backward(is_auto=is_auto)
-        self._replicas.defer_reduction(self._undo)  # the ranks differ in their chunks
+        for ddp in self._replicas.ddps:  # the ranks differ in their chunks
+            ddp.defer_reduction(self._undo)
         call = ChunkedBackward(
             window, turn, advice, add, loss_fn, cutter, Trunk(batch), template, exact
         )
@@ -88,7 +89,7 @@ class ChunkedBlock:
             self.chunk_size = max(map(len, call.plan), default=None)
 
     def _check_backward(self, *, is_auto: bool) -> None:
-        if self._replicas.has_static_graph():
+        if any(each.ddp.static_graph for each in self._replicas.ddps):
             raise AccumulationError(
                 "DDP's static_graph needs the same backwards on every rank and in every window, "
                 "which chunks do not give. Build the DDP module without static_graph=True."
@@ -120,7 +121,8 @@ class ChunkedBlock:
         # A call inside another's function keeps its graphs, which last for one chunk of that.
         may_train = torch.is_grad_enabled() and not self._depth
         if may_train:
-            self._replicas.defer_reduction(self._undo)
+            for ddp in self._replicas.ddps:
+                ddp.defer_reduction(self._undo)
             window.has_chunks = True
         if not self._depth:
             self._drop_kept_graph()  # beside this call's chunks it would double the peak

@@ -148,8 +148,8 @@ class ChunkedBackward:
         elif not given and self.turn.counts is not None:  # it leaves out nothing if its sum is 0
             term.is_padding = bool(loss == 0)
 
-        if not number and self.trunk.leaves:
-            model.replicas.check_trunk(loss, self.trunk.leaves)
+        if not number and self.trunk.leaves and model.replicas.fsdp:
+            model.replicas.fsdp.check_trunk(loss, self.trunk.leaves)
         if self._norms is not None:
             self._norms.check()
         if self._probe is not None and number < 2 and self._probe.finds_fault(term):

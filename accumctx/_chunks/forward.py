@@ -80,7 +80,7 @@ class ReplayedForward:
             parts.append({name: tensor.detach() for name, tensor in self.kept.items()})
         torch.clear_autocast_cache()
         self._start.note_writes()
-        if model.replicas.is_sharded():
+        if model.replicas.fsdp:
             self.kept = None
         if compares := _is_free_to_compare(self._window):
             self._first = [dict(part) for part in parts]
@@ -131,7 +131,7 @@ class ReplayedForward:
             return [
                 t.new_zeros(()).expand_as(t) if t._backward_hooks else None for t in self._reached
             ]
-        if self._window.model.replicas.is_sharded():
+        if self._window.model.replicas.fsdp:
             raise AccumulationError(
                 "Under FSDP only micro.backward() can pass through forward_in_chunks(), as any "
                 "other backward would leave the whole model unsharded. Use it, or use DDP."

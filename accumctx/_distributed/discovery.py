@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -11,12 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import AccumulationError
 from .._torch import instances_of, is_dtensor, world
-from . import Adapter, GroupAdapter
+from . import Replicas
 from .ddp import DDPAdapter
-from .fsdp import FSDPAdapter, sharded_among, units_of
+from .fsdp import fsdp_among
+from .group import GroupAdapter, copy_from_first_rank
 from .peers import Peers
 from .ranks import Ranks
-from .replicas import Replicas
 
 _KNOWN_LIBRARIES = {"apex", "colossalai", "deepspeed", "fairscale", "horovod", "megatron"}
 
@@ -27,46 +26,33 @@ def find_replicas(
     """A model's replicas, reusing the adapters of `known`. `changed`: its modules are new."""
     if peers.ignores_other_processes or not (dist.is_available() and dist.is_initialized()):
         return known
-    adapters, group = _adapters_of(modules, known.adapters), peers.group
+    known_ddps, group = {old.ddp: old for old in known.ddps}, peers.group
+    wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
+    found = Replicas([known_ddps.get(m) or DDPAdapter(m) for m in wrappers], fsdp_among(modules))
     if changed and world()[1] > 1:
-        _refuse_unknown_wrappers(modules, adapters, group is not None)
-        if not adapters:
+        _refuse_unknown_wrappers(modules, found, group is not None)
+        if not found.adapters:
             _refuse_parts(params, group)
         if group is not None and params:
             group.prefer(params[0].device)
-    if not adapters and group is not None and group.size > 1:
-        adapters = [own := GroupAdapter(params, group)]
-        if changed or any(old.awaits_lazy_layers for old in known.adapters):
-            own.copy_from_first_rank([b for m in modules for b in m.buffers(recurse=False)])
-    named = [group, *(adapter.ranks for adapter in adapters)]
+    if not found.adapters and group is not None and group.size > 1:
+        found = Replicas(group=GroupAdapter(params, group))
+        if changed or (known.group and known.group.has_lazy_layers):
+            buffers = [buffer for module in modules for buffer in module.buffers(recurse=False)]
+            copy_from_first_rank(group, params + buffers)
+    named = [group, *(adapter.ranks for adapter in found.adapters)]
     spans = {tuple(ranks.members) for ranks in named if ranks is not None}
     if len(spans) > 1:
         raise AccumulationError(
             f"The model's wrappers and wrap(group=) name different ranks: {sorted(spans)}. No "
             "one total weight fits them all. Use the same data-parallel group throughout."
         )
-    return Replicas(adapters)
+    return found
 
 
-def _adapters_of(modules: list[nn.Module], known: Sequence[Adapter]) -> list[Adapter]:
-    """One for each DDP module, and one for all FSDP units."""
-    known_ddps = {id(old.ddp): old for old in known if isinstance(old, DDPAdapter)}
-    adapters: list[Adapter] = [
-        known_ddps.get(id(module)) or DDPAdapter(module)
-        for module in modules
-        if isinstance(module, DistributedDataParallel)
-    ]
-    sharded = sharded_among(modules)
-    if units := units_of(sharded):
-        adapters.append(FSDPAdapter(sharded, units))
-    return adapters
-
-
-def _refuse_unknown_wrappers(
-    modules: list[nn.Module], adapters: list[Adapter], has_group: bool
-) -> None:
-    sharded = {id(m) for each in adapters if isinstance(each, FSDPAdapter) for m in each.modules}
-    known = sharded | {id(m) for m in modules if isinstance(m, DistributedDataParallel)}
+def _refuse_unknown_wrappers(modules: list[nn.Module], found: Replicas, has_group: bool) -> None:
+    known = {id(each.ddp) for each in found.ddps}
+    known.update(map(id, found.fsdp.modules if found.fsdp else ()))
     for module in modules:
         kind = type(module)
         library = kind.__module__.partition(".")[0]
@@ -74,7 +60,7 @@ def _refuse_unknown_wrappers(
         has_switch = hasattr(kind, "no_sync") or hasattr(kind, "set_requires_gradient_sync")
         # By custom a wrapper keeps what it wraps in `.module`.
         has_inner = "module" in dict(module.named_children())
-        is_suspect = is_theirs or not (adapters or has_group or library == "torch")
+        is_suspect = is_theirs or not (found.adapters or has_group or library == "torch")
         if id(module) in known or not (has_switch or (has_inner and is_suspect)):
             continue
         # A task object of the loop's own may hold a DDP, and forward `no_sync()` to it.

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from .._buffers import SavedValues
 from .._errors import AccumulationError
 from .._torch import world
-from . import GroupAdapter
-from .fsdp import FSDPAdapter, sharded_among, units_of
+from .fsdp import fsdp_among
+from .group import copy_from_first_rank
 from .peers import Peers
 from .ranks import Occasion, Ranks
 
@@ -31,8 +31,7 @@ class Evaluators:
         shares: int | None,
     ) -> None:
         self._ddps: list[Any] = [m for m in modules if isinstance(m, DistributedDataParallel)]
-        sharded, device = sharded_among(modules), next(iter(devices), None)
-        self._fsdp = FSDPAdapter(sharded, units) if (units := units_of(sharded)) else None
+        self._fsdp, device = fsdp_among(modules), next(iter(devices), None)
         ranks = peers.ranks or peers.group
         if group is not None:
             ranks = Ranks.of_group(group, device)
@@ -66,7 +65,7 @@ class Evaluators:
             self._vote(has_batch=True, has_spare=True)  # or a missing rank would go unnoticed
             if buffers := [buffer for ddp in self._ddps for buffer in ddp.modules_buffers]:
                 undo.callback(SavedValues(buffers).restore)
-                GroupAdapter([], self.ranks).copy_from_first_rank(buffers)
+                copy_from_first_rank(self.ranks, buffers)
 
     def go_on(self, *, has_batch: bool, has_spare: bool) -> bool:
         """Whether this rank is to take another batch. Under FSDP it must if any other does."""

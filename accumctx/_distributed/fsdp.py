@@ -1,25 +1,28 @@
 """The adapter for `fully_shard`. tests/distributed pins its private APIs."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
-from typing_extensions import override
 
 from .._errors import AccumulationError
 from .._torch import leaves_of
-from . import Adapter, Reduced
 from .ranks import Ranks
 
+_NOT_REDUCED = (
+    "FSDP has not reduced some gradients in the closing backward, so the update would lack them. "
+    "Remove your own set_requires_gradient_sync(); if a module takes no part in the closing "
+    "batch, leave sync_every_batch out."
+)
 
-def sharded_among(modules: list[nn.Module]) -> list[nn.Module]:
+
+def fsdp_among(modules: list[nn.Module]) -> "FSDPAdapter | None":
     # Importing FSDP takes most of a second, and a model that uses it has done so already.
     fsdp_module = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    return [module for module in modules if isinstance(module, fsdp_module)]
+    sharded = [module for module in modules if isinstance(module, fsdp_module)]
+    return FSDPAdapter(sharded, units) if (units := units_of(sharded)) else None
 
 
 def units_of(modules: list[nn.Module]) -> list[Any]:
@@ -35,19 +38,13 @@ def units_of(modules: list[nn.Module]) -> list[Any]:
     return list(units.values())
 
 
-class FSDPAdapter(Adapter):
+class FSDPAdapter:
     """Every `fully_shard` unit of a model, HSDP included.
 
-    A backward reaches unsharded stand-ins of the parameters. FSDP moves their gradients to the
+    Every forward and backward holds collectives, and a sync averages only the new gradient. A
+    backward reaches unsharded stand-ins of the parameters. FSDP moves their gradients to the
     sharded ones when it reduces, and until then may keep them upcast in sums of its own.
     """
-
-    is_sharded = True
-    partial_reduction = (
-        "FSDP has not reduced some gradients in the closing backward, so the update would lack "
-        "them. Remove your own set_requires_gradient_sync(); if a module takes no part in the "
-        "closing batch, leave sync_every_batch out."
-    )
 
     def __init__(self, modules: list[nn.Module], units: list[Any]) -> None:
         self.modules = modules
@@ -72,14 +69,13 @@ class FSDPAdapter(Adapter):
                     "set_gradient_divide_factor: accumctx divides by the window's weight."
                 )
 
-    @override
     def set_sync(self, sync: bool, undo: ExitStack) -> None:
         for unit in self._units:  # the public setter has no getter, so it could not be undone
             undo.callback(_set_switches, unit, unit.reduce_grads, unit.all_reduce_grads)
             _set_switches(unit, sync, sync)
 
-    @override
     def check_trunk(self, loss: Tensor, trunk: Iterable[Tensor]) -> None:
+        """Raise if the backward of a chunk's `loss` would spoil the later one through `trunk`."""
         if groups := [unit for unit in self._units if len(unit.modules) > 1]:
             of_head, of_trunk = set(leaves_of(loss)), {p for t in trunk for p in leaves_of(t)}
             for unit in groups:
@@ -92,29 +88,36 @@ class FSDPAdapter(Adapter):
                         "the root's fully_shard, or shard the head by itself."
                     )
 
-    @override
-    def after_backward(self, closing: bool) -> None:
-        self.reduced = Reduced.SOME if closing and self._holds_unreduced() else Reduced.UNKNOWN
+    def after_backward(self, closing: bool) -> str | None:
+        """Returns what is wrong, if anything."""
+        if closing and (self.hidden_sums() or any(t.grad is not None for t in self.leaves())):
+            return _NOT_REDUCED
+        return None
 
-    @override
     def leaves(self) -> list[Tensor]:
         return list(self.stand_ins().values())
 
-    @override
     def stand_ins(self) -> dict[int, Tensor]:
+        """By the id of their parameter."""
         return {
             id(record.sharded_param): record._unsharded_param
             for record in self._records
             if hasattr(record, "_unsharded_param")  # from the first forward on
         }
 
-    @override
+    def without_stand_ins(self, params: dict[int, Tensor]) -> dict[int, Tensor]:
+        """The real parameters. After a forward with no backward, FSDP leaves stand-ins in place."""
+        if not (stand_ins := set(map(id, self.leaves()))):
+            return params
+        real = {key: param for key, param in params.items() if key not in stand_ins}
+        return real | {id(param): param for param in self.params}
+
     def hidden_sums(self) -> list[Tensor]:
+        """Unreduced gradients that are in no tensor's `.grad`, so that `zero_grad` misses them."""
         sums = [getattr(record, "unsharded_accumulated_grad", None) for record in self._records]
         sums += [unit._partial_reduce_output for unit in self._units]  # HSDP's, between its steps
         return [total for total in sums if total is not None]
 
-    @override
     def drop_hidden_sums(self) -> None:
         for record in self._records:
             record.unsharded_accumulated_grad = None
@@ -126,9 +129,6 @@ class FSDPAdapter(Adapter):
         for unit in self._units:
             if unit.is_sharded:
                 undo.callback(unit._to_sharded)
-
-    def _holds_unreduced(self) -> bool:
-        return bool(self.hidden_sums()) or any(leaf.grad is not None for leaf in self.leaves())
 
 
 def _members(mesh: Any) -> list[int]:

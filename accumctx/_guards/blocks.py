@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from .._data import PlannedSource
-from .._distributed import Reduced
 from .._errors import AccumulationError
 from .._graph import last_factor
 from .._model import Model
@@ -99,7 +98,7 @@ def check_settings_of_ranks(window: Window) -> None:
             f"This model spans ranks {ranks.members}, but the loader's first spans "
             f"{first.members}, so they cannot share windows. Give each its own wrapped loader."
         )
-    if replicas.is_sharded() and options.sum_dtype and options.sync_every_batch is False:
+    if replicas.fsdp and options.sum_dtype and options.sync_every_batch is False:
         raise AccumulationError(
             "With sync_every_batch=False FSDP keeps its own sums, and sum_dtype= would do nothing. "
             "Use MixedPrecisionPolicy(reduce_dtype=torch.float32), or leave sync_every_batch out."
@@ -125,7 +124,7 @@ def check_weighing(window: Window, term: Term) -> None:
 
 
 def check_further_backward(window: Window, term: Term, first_weight: float | Tensor) -> None:
-    if any(adapter.reduces_one_backward for adapter in window.model.replicas.adapters):
+    if window.model.replicas.ddps:
         raise AccumulationError(
             "DDP reduces only the first backward after a forward, so a second would leave the "
             "ranks with different gradients. Add the losses up: micro.backward(loss_a + loss_b)."
@@ -171,18 +170,8 @@ def check_not_slices(window: Window, turn: Turn, weight: float, losses: int) -> 
 def check_reduced(window: Window, *, closing: bool) -> None:
     """Did the wrappers average all of the gradient when that was needed?"""
     model, replicas = window.model, window.model.replicas
-    for adapter in replicas.adapters:
-        if adapter.reduced is Reduced.SOME:
-            fail(window, adapter.partial_reduction)
-        if adapter.reduced is Reduced.NOTHING and closing and replicas.ranks is not None:
-            if any(param.grad is not None for param in adapter.params):
-                fail(
-                    window,
-                    "DDP did not average the gradients in the closing backward, so the ranks would "
-                    "drift apart. In every block, call the DDP wrapper itself (not .module), "
-                    "outside any no_sync() of your own. If it is one of several that the batches "
-                    "choose among, put them all in one DDP with find_unused_parameters=True.",
-                )
+    if replicas.fault:
+        fail(window, replicas.fault)
     for param in replicas.not_averaged(model.params) if closing and replicas.ranks else ():
         if param.grad is not None:
             fail(

@@ -159,8 +159,9 @@ def _describe_change(model: Model, param: Tensor, old: Tensor | None) -> str | N
     if old is None and new is not None and not has_values(new):
         return None  # zeros, which add nothing
     is_replaced = old is not None and new is not old
-    if is_replaced and new is not None and any(a.replaces_grads for a in model.replicas.adapters):
-        return None
+    if is_replaced and new is not None:
+        if any(each.ddp.gradient_as_bucket_view for each in model.replicas.ddps):
+            return None  # its forward may swap `.grad` for an equal tensor
     subject = f"The gradient of {model.name(param)}"  # only now, as naming walks the whole model
     if is_replaced:
         return (
