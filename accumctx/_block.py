@@ -25,7 +25,6 @@ from ._arguments import (
     as_reduction,
     as_weight,
 )
-from ._buffers import SavedValues
 from ._chunks import ONE_BACKWARD, ChunkedBlock
 from ._chunks.cutting import Caps
 from ._errors import AccumulationError, integer
@@ -33,6 +32,7 @@ from ._guards import blocks, gradients
 from ._loader import AccumulationLoader
 from ._metrics import Metric, check_kinds, weighed
 from ._passes import Pass, Turn
+from ._snapshots import SavedValues
 from ._torch import HALVES, leaves_of
 from ._weighing import weigh
 from ._window import Options, Term, Window

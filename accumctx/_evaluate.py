@@ -12,9 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ._arguments import as_metrics, as_parts, as_weight
-from ._batches import checksum, owned
-from ._chunks.cutting import with_own_containers
-from ._chunks.snapshots import leaving_no_trace
+from ._batches import checksum, owned, with_own_containers
 from ._data import END, Failure, Source, loaders, source_for
 from ._distributed.evaluation import Evaluators
 from ._distributed.peers import Peers
@@ -23,6 +21,7 @@ from ._loader import AccumulationLoader
 from ._meter import LOSS, results
 from ._metrics import Metric, Sums, add_to, on_host, one_number
 from ._model import Model
+from ._snapshots import leaving_no_trace
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

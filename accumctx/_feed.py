@@ -1,11 +1,10 @@
 """One pass's batches on this rank, drawn out with filler to the length of the longest rank's."""
 
-import copy
 from typing import Any
 
 from ._batches import checksum
 from ._data import END, Failure, Position, Source, loaders
-from ._data.reader import AFRESH, SourceState
+from ._data.reader import AFRESH, SourceState, copy_of
 from ._data.stateful import StatefulSource
 from ._distributed.ranks import Occasion, Ranks
 from ._errors import AccumulationError
@@ -95,7 +94,7 @@ class Feed:
             if self.length is None and place >= self._known_length:
                 return False
         elif self._has_peers and self._spare is END and not self.source.plans_filler:
-            self._spare = END if type(batch) is Failure else _copied(batch)
+            self._spare = END if type(batch) is Failure else copy_of(batch)
         self.hold(batch)
         return True
 
@@ -103,7 +102,8 @@ class Feed:
         """Make what the reader gave the current batch, with filler in place of END."""
         if batch is END and self._spare is END:  # this rank resumed with no batch left
             self._spare = self.source.any_batch()
-        self.batch = _copied(self._spare) if batch is END else batch
+        # A copy, as loops pop from batches and edit them.
+        self.batch = copy_of(self._spare) if batch is END else batch
         self.is_filler = batch is END or self.reader.is_filler
         self._window_end = None
 
@@ -180,11 +180,3 @@ class Feed:
         source_state, exhausted = self._window_end or (None, False)
         known_length = self._known_length if self.length is None else self.length
         return Position(source_state, place + 1, True, exhausted, known_length)
-
-
-def _copied(batch: Any) -> Any:
-    """Loops pop from batches and edit them, so filler is a copy wherever one can be made."""
-    try:
-        return copy.deepcopy(batch)
-    except Exception:
-        return batch

@@ -8,7 +8,7 @@ import os
 import sys
 import zlib
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -86,6 +86,15 @@ def rebuilt(node: Any, fields: dict[Any, Any]) -> Any:
         else:
             object.__setattr__(twin, key, value)  # the dataclass may be frozen
     return twin
+
+
+def with_own_containers(node: Any, replace: Callable[[Tensor], Tensor] = lambda t: t) -> Any:
+    """The batch, safe from one who pops or replaces its fields. Its tensors may be replaced."""
+    if isinstance(node, Tensor):
+        return replace(node)
+    if not (fields := fields_of(node)):
+        return node
+    return rebuilt(node, {key: with_own_containers(part, replace) for key, part in fields.items()})
 
 
 # A batch's values

@@ -21,10 +21,10 @@ from torch.utils._pytree import tree_map_only
 from .. import _randomness
 from .._arguments import as_weight
 from .._block import accumulate
-from .._buffers import SavedValues, writable
 from .._errors import AccumulationWarning
 from .._loader import wrap
 from .._norms import batch_norms
+from .._snapshots import SavedValues, writable
 from .._torch import BatchNorm, leaves_of, uncompiled
 
 # That of all trained parameters: on the host, in its own dtype, and in slices that can be widened.

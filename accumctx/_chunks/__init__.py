@@ -16,12 +16,11 @@ from .._guards.advice import Advice
 from .._passes import Pass, Turn
 from .._window import Term, Window
 from .backward import ChunkedBackward
-from .cutting import Caps, Cutter
+from .cutting import Caps, Cutter, Trunk
 from .exactness import NormWatch
 from .forward import ReplayedForward, run_chunk
 from .gather import Gathers
 from .outputs import joined, rows_in, tensors_in, with_tensors
-from .trunk import Trunk
 
 ONE_BACKWARD = (
     "backward_in_chunks() stands in for the block's one backward, so another backward, or a "

@@ -13,19 +13,17 @@ from torch import Tensor
 
 from .._arguments import DETACHED, as_chunk_result
 from .._batches import arrays_in
-from .._buffers import SavedValues
 from .._errors import AccumulationError
 from .._guards.advice import Advice
 from .._metrics import weighed
 from .._passes import Turn
+from .._snapshots import SavedValues, Snapshot
 from .._tally import Refusal
 from .._torch import version
 from .._weighing import weigh
 from .._window import Term, Window
-from .cutting import Cutter, Rows
+from .cutting import Cutter, Rows, Trunk
 from .exactness import NormWatch, Probe, identity_of
-from .snapshots import Snapshot
-from .trunk import Trunk
 
 # The CPU, MPS, cuBLAS and cuDNN raise a plain RuntimeError for a tensor that is too large.
 _TOO_LARGE = (

@@ -1,18 +1,18 @@
-"""Choosing which rows make each chunk, and taking them out of a batch."""
+"""Cutting a batch: off from the graph that made it, and along its rows into chunks."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._batches import arrays_in, fields_of, rebuilt
+from .._batches import arrays_in, fields_of, rebuilt, with_own_containers
 from .._batches.rows import WAY_OUT, Layout, find_rows
 from .._errors import integer
 from .._feed import Feed
+from .._graph import HAS_ROWS
 from .._sampler import packing
 
 Rows = list[int]
@@ -95,15 +95,6 @@ def _first_shape(batch: Any) -> list[Any]:
     return [tuple(array.shape) for array in arrays_in(batch)[:1]]
 
 
-def with_own_containers(node: Any, replace: Callable[[Tensor], Tensor] = lambda t: t) -> Any:
-    """The batch, safe from one who pops or replaces its fields. Its tensors may be replaced."""
-    if isinstance(node, Tensor):
-        return replace(node)
-    if not (fields := fields_of(node)):
-        return node
-    return rebuilt(node, {key: with_own_containers(part, replace) for key, part in fields.items()})
-
-
 def _take(node: Any, layout: Layout, rows: Rows | slice) -> Any:
     if layout.fields is not None:
         fields = fields_of(node) or {}
@@ -122,3 +113,44 @@ def select(tensor: Tensor, rows: Rows) -> Tensor:
     indices = torch.tensor(rows, dtype=torch.int64, device="cpu")
     # Before torch 2.13, MPS reads the source of such a copy after it has been freed.
     return tensor.index_select(0, indices.to(tensor.device, non_blocking=not tensor.is_mps))
+
+
+class Trunk:
+    """The graph behind a batch of hidden states. One backward through it serves all chunks."""
+
+    def __init__(self, batch: Any) -> None:
+        tensors = [each for each in arrays_in(batch) if getattr(each, "requires_grad", False)]
+        self.leaves = {tensor: tensor.detach().requires_grad_() for tensor in tensors}
+        for leaf in self.leaves.values():
+            if leaf.dim():  # a scalar is the same for each chunk, so any weight is right for it
+                setattr(leaf, HAS_ROWS, True)
+        self.batch = batch  # with the leaves, at which each chunk's backward stops
+        if tensors:
+            self.batch = with_own_containers(batch, lambda t: self.leaves.get(t, t))
+
+    def with_leaves(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """The `inputs=` for a chunk's backward."""
+        return (*inputs, *self.leaves.values()) if inputs else ()
+
+    def as_loss(self) -> Tensor | None:
+        """A scalar whose backward hands on what the leaves have by then, if they have anything."""
+        reached = {tensor: leaf for tensor, leaf in self.leaves.items() if leaf.grad is not None}
+        return _HandOn.apply([*reached.values()], *reached) if reached else None  # type: ignore[no-untyped-call]
+
+    def drop_grads(self) -> None:
+        for leaf in self.leaves.values():
+            leaf.grad = None
+
+
+class _HandOn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaves: list[Tensor], *tensors: Tensor) -> Tensor:
+        ctx.leaves = leaves
+        return torch.zeros((), device=tensors[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Any:
+        grads = [leaf.grad for leaf in ctx.leaves]
+        for leaf in ctx.leaves:
+            leaf.grad = None
+        return None, *grads

@@ -16,10 +16,10 @@ from .._batches import owned
 from .._model import Model
 from .._norms import uses_batch_statistics
 from .._randomness import SavedGenerators
+from .._snapshots import leaving_no_trace
 from .._tally import Refusal
 from .._torch import HALVES, BatchNorm, dtypes_in, instances_of, uncompiled, version, whole
 from .._window import Term, Window
-from .snapshots import leaving_no_trace
 
 
 class NormWatch:

@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._batches import with_own_containers
 from .._errors import AccumulationError
 from .._graph import is_of_parameters
+from .._snapshots import Snapshot, leaving_no_trace
 from .._tally import Refusal
 from .._torch import backward, leaves_among, leaves_of, nodes_of
 from .._window import Window
-from .cutting import Cutter, Rows, with_own_containers
+from .cutting import Cutter, Rows, Trunk
 from .outputs import Named, check_same_outputs, joined, rows_in, with_tensors
-from .snapshots import Snapshot, leaving_no_trace
-from .trunk import Trunk
 
 Grads = Sequence[Tensor | None]
 _next_node_number = torch._C._autograd._get_sequence_nr

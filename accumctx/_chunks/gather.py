@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._denominators import Over
-from .._distributed.ranks import Occasion, Ranks, device_types
+from .._distributed.ranks import Occasion, Ranks
 from .._errors import AccumulationError
 from .._metrics import weighed
 from .._tally import Refusal
@@ -47,7 +47,7 @@ class Gathers:
         if ranks is None or not named:
             shares = [_Share(0, len(tensor), len(tensor)) for tensor in named.values()]
         else:
-            seat = ranks.members.index(torch.distributed.get_rank())
+            seat = ranks.seat()
             shares = [
                 _Share(int(sum(rows[:seat])), int(rows[seat]), int(sum(rows)))
                 for rows in _count_rows(named, ranks, is_filler=self._is_filler)
@@ -127,7 +127,7 @@ def _describe(name: str, tensor: Tensor) -> str:
 
 def _add_up(tensor: Tensor, ranks: Ranks) -> Tensor:
     """It may overwrite `tensor`. Labels are often left on the CPU, where NCCL cannot reach them."""
-    if tensor.device.type in device_types(ranks.groups[0]):
+    if tensor.device.type in ranks.device_types:
         return ranks.add_up(tensor)
     return ranks.add_up(tensor.to(ranks.device)).to(tensor.device)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._batches import fields_of, rebuilt
+from .._batches import fields_of, with_own_containers
 from .._errors import AccumulationError
 from .cutting import Rows, select
 
@@ -35,10 +35,7 @@ def tensors_in(outputs: Any, name: str) -> Named:
 
 def with_tensors(outputs: Any, tensors: Iterator[Tensor]) -> Any:
     """The same structure, with other tensors in the order of `tensors_in`."""
-    if outputs is None or isinstance(outputs, Tensor):
-        return None if outputs is None else next(tensors)
-    fields = fields_of(outputs) or {}
-    return rebuilt(outputs, {key: with_tensors(value, tensors) for key, value in fields.items()})
+    return with_own_containers(outputs, lambda _: next(tensors))
 
 
 def rows_in(outputs: Any, rows: int) -> Named:

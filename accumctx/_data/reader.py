@@ -128,7 +128,7 @@ class Reader:
     def keep_copies(self) -> None:
         """Copy each batch before the next is read, which may refill the same buffer."""
         self._copies = True
-        self._ahead = deque(_copy_of(batch) for batch in self._ahead)
+        self._ahead = deque(copy_of(batch) for batch in self._ahead)
 
     def snapshot(self) -> SourceState | None:
         """What is needed to go on after the batch last taken. Ask before looking ahead."""
@@ -185,7 +185,7 @@ class Reader:
         self.exhausted = batch is END
         if self.repeats is not None:
             batch = self._without_repeats(batch, self.taken + len(self._ahead) + 1)
-        return _copy_of(batch) if self._copies else batch
+        return copy_of(batch) if self._copies else batch
 
     def _without_repeats(self, batch: Any, number: int) -> Any:
         if self.repeats is None or isinstance(batch, (_NoBatch, Failure)):
@@ -197,7 +197,7 @@ class Reader:
         return self.repeats.cut(batch, real) if real else batch
 
 
-def _copy_of(batch: Any) -> Any:
+def copy_of(batch: Any) -> Any:
     try:
         return batch if isinstance(batch, (_NoBatch, Failure)) else owned(batch)
     except Exception:  # a batch that cannot be looked into is no reason to stop a loop

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._buffers import SavedValues
 from .._errors import AccumulationError
+from .._snapshots import SavedValues
 from .._torch import world
 from .fsdp import fsdp_among
 from .group import copy_from_first_rank

@@ -147,7 +147,7 @@ class Peers:
             updates=self.updates,
         )
         self.updates = 0
-        starts = ranks.gather(Occasion.STARTING_A_PASS, mine)
+        starts = list(map(PassStart._make, ranks.gather_numbers(Occasion.STARTING_A_PASS, mine)))
         _check_samplers(ranks, starts)
         _check_settings(ranks, starts)
         _check_data_differs(starts)

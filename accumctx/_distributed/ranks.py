@@ -6,18 +6,13 @@ import enum
 import itertools
 import pickle
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._errors import AccumulationError
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
-Record = TypeVar("Record", bound=tuple[Any, ...])
 
 SAME_STEPS = "Give wrap() the same steps= and tail= on every rank."
 SAME_PLACE = (
@@ -44,11 +39,6 @@ class Occasion(enum.IntEnum):
     EXCHANGING = 12
 
 
-def device_types(group: Any) -> list[str]:
-    """What a group has backends for. Its config can name one that it lacks, after a split."""
-    return [device.type for device in group._device_types]
-
-
 def collective_device(types: list[str], *preferred: torch.device | None) -> torch.device:
     """Where to exchange numbers that the host needs. On the CPU that waits for no device."""
     if "cpu" in types:
@@ -60,12 +50,12 @@ def collective_device(types: list[str], *preferred: torch.device | None) -> torc
 class Ranks:
     """The ranks that share a window: one process group, or one for each dimension of a mesh."""
 
-    def __init__(
-        self, groups: Sequence[ProcessGroup], members: Sequence[int], device: torch.device | None
-    ) -> None:
+    def __init__(self, groups: list[Any], members: list[int], device: torch.device | None) -> None:
         self.groups = groups
         self.members = sorted(members)
         self.size = len(self.members)
+        # Not by the group's config, which after a split can name a backend that it lacks.
+        self.device_types = [each.type for each in groups[0]._device_types]
         self.prefer(device)
 
     @classmethod
@@ -79,7 +69,7 @@ class Ranks:
 
     def prefer(self, device: torch.device | None) -> None:
         """Choose devices for the collectives, given the model's."""
-        types = device_types(self.groups[0])
+        types = self.device_types
         # A loop that gives init_process_group a device_id need never set the current device.
         self.device = collective_device(types, device, self.groups[0].bound_device_id)
         # Numbers that the host does not need, such as the loss, are added up where they are.
@@ -89,11 +79,6 @@ class Ranks:
     def seat(self) -> int:
         """This rank's place among the members."""
         return self.members.index(dist.get_rank())
-
-    def gather(self, occasion: Occasion, record: Record) -> list[Record]:
-        """Every rank's `record`, a named tuple of numbers, in rank order and as floats."""
-        kind: Any = type(record)
-        return [kind(*row) for row in self._gather_rows(occasion, record)]
 
     def gather_number(self, occasion: Occasion, number: float) -> list[float]:
         """Every rank's `number`, in rank order."""

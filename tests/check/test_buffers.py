@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from accumctx._buffers import SavedValues
+from accumctx._snapshots import SavedValues
 
 
 def test_statistics_are_restored_again_and_again_under_a_live_graph():

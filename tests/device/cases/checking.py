@@ -9,8 +9,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from accumctx import check
-from accumctx._buffers import SavedValues
 from accumctx._randomness import SavedGenerators
+from accumctx._snapshots import SavedValues
 from tests.support.devices import (
     device,
     host_waits,
