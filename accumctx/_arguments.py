@@ -1,7 +1,5 @@
 """Checking what a block is given, before it can touch the window."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import numbers

@@ -10,8 +10,6 @@ A loss is taken apart at its sums and constant factors. Each term then ends in a
 No value is read from a device.
 """
 
-from __future__ import annotations
-
 import enum
 import math
 from typing import Any, NamedTuple

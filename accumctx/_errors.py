@@ -1,7 +1,5 @@
 """The package's error and warning, and the argument check that most modules share."""
 
-from __future__ import annotations
-
 import inspect
 import numbers
 import warnings

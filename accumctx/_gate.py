@@ -1,7 +1,5 @@
 """Optimizers and schedulers for loops that call `step()` on every micro-batch."""
 
-from __future__ import annotations
-
 import operator
 import weakref
 from collections.abc import Callable

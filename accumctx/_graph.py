@@ -3,8 +3,6 @@
 All of it rests on attributes of torch's nodes, which tests/compat/test_private.py pins.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """`Meter`: the loss and the metrics of many windows."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

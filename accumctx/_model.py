@@ -1,7 +1,5 @@
 """What `accumulate` was given as `model`: its parameters, its norm layers and its replicas."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

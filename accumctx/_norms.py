@@ -1,7 +1,5 @@
 """Finding a model's normalisation layers, including those that TorchScript has compiled."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

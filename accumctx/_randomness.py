@@ -1,7 +1,5 @@
 """Saving, setting and forking the global random generators of torch, Python and NumPy."""
 
-from __future__ import annotations
-
 import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """GradScalers: unscaling a window once, and updating a scaler when nothing needs its old scale."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection, Iterable
 from typing import Any

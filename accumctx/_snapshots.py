@@ -1,7 +1,5 @@
 """What a forward reads and changes besides its batch, saved so that it can be run again."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """How a window ends: in our step, in one of the loop's own, or in an error."""
 
-from __future__ import annotations
-
 import functools
 import threading
 import weakref

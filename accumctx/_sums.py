@@ -1,7 +1,5 @@
 """The memory in which a window's gradients are summed, where autograd's own `.grad` will not do."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Mapping
 

@@ -1,7 +1,5 @@
 """What a window's losses were the means of, and whether one weight for each batch is exact."""
 
-from __future__ import annotations
-
 import enum
 import math
 from collections.abc import Sequence

@@ -4,8 +4,6 @@ A private API with a single user sits beside that user. tests/compat/test_privat
 of them changes.
 """
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import gc

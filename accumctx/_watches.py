@@ -3,8 +3,6 @@
 These only gather evidence. `_guards` decides what it means.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Container, Iterable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The weight of a loss that came with none, and the losses that no weight makes exact."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

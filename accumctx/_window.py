@@ -7,8 +7,6 @@ When the guess was right, as it is for equal batches, `.grad` is never rescaled.
 A weight that was read from a loss on a device stays there until the window closes.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field

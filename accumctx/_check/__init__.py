@@ -3,8 +3,6 @@
 `CheckReport` is defined here because pickles name it as `accumctx._check.CheckReport`.
 """
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """The reasoning behind `check`: how far a split is from the big batch, and why."""
 
-from __future__ import annotations
-
 import math
 from contextlib import suppress
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """What one block has done in chunks, and which of those calls can go together."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """`backward_in_chunks`: a forward and a backward for each chunk, and smaller ones if need be."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Callable
 from contextlib import ExitStack

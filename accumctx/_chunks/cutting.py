@@ -1,7 +1,5 @@
 """Cutting a batch: off from the graph that made it, and along its rows into chunks."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

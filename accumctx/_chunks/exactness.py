@@ -1,7 +1,5 @@
 """Whether a function gives on chunks what it would give on the whole batch."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections.abc import Callable

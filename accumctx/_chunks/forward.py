@@ -4,8 +4,6 @@ That replay is outside autograd's engine. Inside it FSDP would not reshard, the 
 reach the sums, and a compiled or graphed function would not save what it first did.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -1,7 +1,5 @@
 """`all_gather`: every rank's rows, with gradients that find their way back."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from typing import Any, NamedTuple

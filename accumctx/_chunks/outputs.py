@@ -1,7 +1,5 @@
 """The tensors that a function returns, alone or in tuples and mappings, and joining them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

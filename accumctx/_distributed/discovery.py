@@ -1,7 +1,5 @@
 """Finding what averages a model's gradients, and refusing what accumctx cannot follow."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch.distributed as dist

@@ -1,7 +1,5 @@
 """The ranks of one `evaluate`: who they are, how they keep in step, and what must be put back."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack, suppress
 from typing import Any
 

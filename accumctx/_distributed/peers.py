@@ -1,7 +1,5 @@
 """What one wrapped loader settles with the other ranks: lengths, settings and totals."""
 
-from __future__ import annotations
-
 import enum
 import math
 import weakref

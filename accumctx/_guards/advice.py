@@ -1,7 +1,5 @@
 """Warnings for loops that may not be the big batch's run. Each comes once for a loader."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import Any

@@ -1,7 +1,5 @@
 """Errors for blocks, losses and settings that would not add up to one window."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from torch import Tensor

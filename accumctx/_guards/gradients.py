@@ -1,7 +1,5 @@
 """Errors for a loop that touches a window's gradients, or leaves them on the wrong scale."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from typing import Any, NoReturn

@@ -1,7 +1,5 @@
 """Errors for a learning-rate schedule that does not move once for each update."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """Errors for a step that comes at the wrong time, or not at all, or on another's gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
 
