@@ -9,7 +9,7 @@ from ._meter import Meter
 from ._sampler import WindowSampler
 from ._state import GradientState
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AccumulationError",

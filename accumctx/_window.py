@@ -422,10 +422,13 @@ class Window:
         return (self._totals and self._totals.metrics) or self.own_metrics
 
     def metrics(self) -> dict[str, Tensor]:
-        return {
-            name: torch.as_tensor(each.result(), dtype=self._metric_dtypes.get(name))
-            for name, each in self.metric_sums().items()
-        }
+        found = {}
+        for name, each in self.metric_sums().items():
+            result, dtype = each.result(), self._metric_dtypes.get(name)
+            # A tensor is already as wide as its device allows, and MPS has no float64.
+            is_widest = isinstance(result, Tensor) and dtype is torch.float64
+            found[name] = torch.as_tensor(result, dtype=None if is_widest else dtype)
+        return found
 
     def is_a_sum(self) -> bool:
         return (self._totals or self._own_totals()).weighing is Weighing.SUMS

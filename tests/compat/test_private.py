@@ -212,9 +212,9 @@ def test_a_modules_table_of_buffers_can_be_written():
 
 def test_a_product_tells_its_constant_factor():
     leaf, factor = torch.ones(2, requires_grad=True), torch.ones(2)
-    assert _torch.last_factor(leaf * factor) is factor
-    assert _torch.last_factor((leaf * factor).sum(), summed=True) is factor
-    assert _torch.last_factor(leaf * leaf) is None
+    assert _graph.last_factor(leaf * factor) is factor
+    assert _graph.last_factor((leaf * factor).sum(), summed=True) is factor
+    assert _graph.last_factor(leaf * leaf) is None
 
 
 # What reading a loss rests on

@@ -102,4 +102,4 @@ def case_ranks_on_one_rank():
         lines, variables = run("ranks.py")
         assert {p.device for p in variables["optimizer"].param_groups[0]["params"]} == {device()}
         patch.setenv("LOCAL_WORLD_SIZE", "1000")  # too many for the accelerators
-        assert run("ranks.py")[0] == lines and len(lines) == 9, lines
+        assert run("ranks.py")[0] == lines and len(lines) == 10, lines

@@ -164,7 +164,7 @@ def case_no_wait_if_the_group_has_a_cpu_backend(wrapper):
 @on_ranks(DEVICE_ONLY)
 @over(("ddp", "totals", 1), ("ddp", "metrics", 0), ("fsdp", "totals, metrics", 1))
 def case_totals_wait_once_a_window_if_it_has_not(wrapper, features, each_window):
-    """Each feature also waits once for new names, which here all come in the first window."""
-    new_names = len(features.split(", "))
+    """Each feature also waits to exchange new names, which here all come in the first window."""
+    new_names = 4 * ("totals" in features) + 3 * ("metrics" in features)
     added = added_waits(wrapper, features)
     assert added == [each_window + new_names] + [each_window] * 4, added

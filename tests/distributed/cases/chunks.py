@@ -522,20 +522,20 @@ def replayed_head(micro, model, batch):
     micro.backward(-(scores * batch[2]).sum() / batch[2].sum())
 
 
-@over(*itertools.product(["ddp", "fsdp", "fsdp held"], [True]), ("fsdp head", False))
+@over(
+    *itertools.product(["ddp", "fsdp", "fsdp held"], [True]),
+    *itertools.product(["fsdp head", "fsdp norm and head", "fsdp embedding and head"], [False]),
+)
 def case_a_chunked_forward_on_hidden_states(kind, tied):
     model, options = language_model(kind, tied)
     wanted = whole_batches(LanguageModel(tied=tied), whole_head("cross-entropy"), HANDS, 2)
     assert_matches(model, run(model, replayed_head, steps=2, **options), wanted)
 
 
-@over(
-    *itertools.product(["fsdp norm and head", "fsdp embedding and head"], ["backward", "forward"])
-)
-def case_a_head_that_is_grouped_with_the_trunk_is_named(kind, method):
-    block = replayed_head if method == "forward" else chunked_head("cross-entropy")
+@over("fsdp norm and head", "fsdp embedding and head")
+def case_a_head_that_is_grouped_with_the_trunk_is_named(kind):
     with pytest.raises(AccumulationError, match=r"fully_shard\(\[.*, Linear\]\) has grouped"):
-        run(language_model(kind, False)[0], block)
+        run(language_model(kind, False)[0], chunked_head("cross-entropy"))
 
 
 @over("ddp", "fsdp")

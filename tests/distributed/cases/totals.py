@@ -532,7 +532,7 @@ def collectives_by_pass(kind, totals=None, metrics=lambda batch: None):
 
 
 @over(("sized", 3, 0), ("stream", 3, 7), ("sampler", 4, 0))
-def case_each_adds_one_collective_a_window_and_one_for_new_names(kind, windows, polls):
+def case_each_adds_one_collective_a_window_and_exchanges_new_names_once(kind, windows, polls):
     def added(**options):
         counts = collectives_by_pass(kind, **options)
         return [with_it - without for with_it, without in zip(counts, plain, strict=True)]
@@ -548,7 +548,8 @@ def case_each_adds_one_collective_a_window_and_one_for_new_names(kind, windows, 
         {"metrics": rare_metrics},
         {"metrics": lambda batch: numbered(32, batch)},
     ):
-        assert (found := added(**options)) == [windows + 1, windows], (options, found)
+        for_names = 3 if "totals" in options else 2  # sizes and names; totals are then sent again
+        assert (found := added(**options)) == [windows + for_names, windows], (options, found)
 
 
 @over(*FEEDS)
