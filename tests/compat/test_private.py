@@ -19,7 +19,8 @@ from accumctx._chunks.forward import _next_node_number
 from accumctx._data import loaders, map_style
 from accumctx._data.reader import pass_token
 from accumctx._data.stateful import point_state_at
-from accumctx._model import survey
+from accumctx._distributed.peers import Peers
+from accumctx._model import Model
 from accumctx._step import step_scheduler
 from accumctx._torch import overflow_flags
 from accumctx._watches import changes, stamp
@@ -31,9 +32,9 @@ def test_survey_is_modules_and_parameters():
     shared = nn.Linear(2, 2, bias=False)
     model = nn.Sequential(make_model(), shared, nn.Sequential(shared))
     model.register_module("empty", None)
-    modules, params = survey([model, shared])
-    assert modules == list(model.modules())
-    assert list(params) == list(map(id, model.parameters()))
+    found = Model([model, shared], None, 0, Peers(None))
+    assert found.modules == list(model.modules())
+    assert list(found.held) == list(map(id, model.parameters()))
 
 
 def test_stamps_see_writes_and_replacements():
