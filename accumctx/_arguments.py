@@ -149,12 +149,8 @@ def as_chunk_result(result: Any) -> tuple[Tensor, float | None, dict[str, Metric
             f"{len(parts)} values."
         )
     loss, weight, metrics = (*parts, None, None)[:3]
-    loss = _as_scalar(loss)
-    return (
-        loss,
-        None if weight is None else as_weight(weight),
-        {} if metrics is None else as_metrics(metrics, loss.dtype),
-    )
+    loss, weight = _as_scalar(loss), None if weight is None else as_weight(weight)
+    return loss, weight, {} if metrics is None else as_metrics(metrics, loss.dtype)
 
 
 def as_inputs(inputs: Tensor | Iterable[Tensor]) -> tuple[Tensor, ...]:

@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar
+from typing import Any, Literal, SupportsFloat, SupportsIndex, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,8 @@ from ._arguments import (
     as_weight,
 )
 from ._chunks import ONE_BACKWARD, ChunkedBlock
-from ._chunks.cutting import Caps
+from ._chunks.backward import ChunkedBackward
+from ._chunks.cutting import Cutter
 from ._errors import AccumulationError, integer
 from ._guards import blocks, gradients
 from ._loader import AccumulationLoader
@@ -328,8 +329,8 @@ class MicroBatch:
             gradients.check_untouched(window, closing=term.closing)
         else:
             gradients.check_starts_from_zero(window, term.loss)
-        if window.model.history.is_new:
-            self._run.advice.check_new_model(turn, term)
+        if window.model.history.is_new and term.closing:
+            self._run.advice.check_uses_no_stepped_model(term.loss)
 
     def _note_failure(self, error: BaseException, *, is_first: bool) -> None:
         """Some parameters have this batch's gradient, and some have not."""
@@ -384,13 +385,15 @@ class MicroBatch:
         chunks = self._chunked("backward_in_chunks")
         if self._weight is not None:
             raise AccumulationError(ONE_BACKWARD)
-        caps, (turn, window) = Caps(chunk_size, lengths, max_tokens), self._entered
+        pass_, turn, window = self._current()
+        cutter = Cutter(batch, chunk_size, lengths, max_tokens, pass_)
         how = as_reduction(reduction, has_totals=turn.counts is not None)
         template = Term(torch.empty(0), 0.0, how, True, turn.closing, turn.to_come)
         template.inputs = () if inputs is None else as_inputs(inputs)
         template.is_called_a_mean = reduction is not None
         add, advice = functools.partial(self._add, turn, window), self._run.advice
-        chunks.backward(add, self._note_failure, advice, loss_fn, batch, caps, template, exact)
+        call = ChunkedBackward(window, turn, advice, add, loss_fn, cutter, template, exact)
+        chunks.backward(call, self._note_failure)
 
     def forward_in_chunks(
         self,
@@ -407,22 +410,21 @@ class MicroBatch:
         It is for a loss in which samples depend on each other. `fn` returns tensors with a row for
         each sample, alone or in a tuple or mapping. The rest is as in `backward_in_chunks`.
         """
-        caps = Caps(chunk_size, lengths, max_tokens)
-        outputs: Outputs = self._chunked("forward_in_chunks").forward(fn, batch, caps, exact)
-        return outputs
+        chunks = self._chunked("forward_in_chunks")
+        cutter = Cutter(batch, chunk_size, lengths, max_tokens, self._current()[0])
+        return cast(Outputs, chunks.forward(fn, cutter, exact))
 
     def all_gather(self, outputs: Outputs) -> Outputs:
         """Every rank's rows of each tensor, in rank order, with gradients carried back.
 
         The loss after it may be a mean over all the rows, over this rank's own, or a mix of both.
         """
-        gathered: Outputs = self._chunked("all_gather").gather(outputs)
-        return gathered
+        return cast(Outputs, self._chunked("all_gather").gather(outputs))
 
     def _chunked(self, method: str) -> ChunkedBlock:
-        pass_, turn, window = self._current(method)
+        _, turn, window = self._current(method)
         if self._chunks is None:
-            self._chunks = ChunkedBlock(window, pass_, turn, self._stack())
+            self._chunks = ChunkedBlock(window, turn, self._stack())
         return self._chunks
 
     def step(

@@ -169,9 +169,8 @@ class Reader:
         reductions = self._reductions
         for each in of_batch:
             self.terms(each, above)
-        return [
-            (Over.TOTALS, 0.0) if self._reductions > reductions else (Over.SAMPLES, self.samples)
-        ]
+        has_reduced = self._reductions > reductions
+        return [(Over.TOTALS, 0.0) if has_reduced else (Over.SAMPLES, self.samples)]
 
     def _of_reduction(self, edge: Edge, above: _Above, *, is_mean: bool) -> list[Part]:
         samples, below = self.samples, inputs_of(edge)[0]

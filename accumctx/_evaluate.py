@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ._arguments import as_metrics, as_parts, as_weight
 from ._batches import checksum, owned, with_own_containers
 from ._data import END, Failure, Source, loaders, source_for
-from ._distributed.evaluation import Evaluators
+from ._distributed.fsdp import fsdp_among
+from ._distributed.group import copy_from_first_rank
 from ._distributed.peers import Peers
+from ._distributed.ranks import Occasion, Ranks
 from ._errors import AccumulationError
 from ._loader import AccumulationLoader
 from ._meter import LOSS, results
 from ._metrics import Metric, Sums, add_to, on_host, one_number
 from ._model import Model
-from ._snapshots import leaving_no_trace
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from ._snapshots import SavedValues, leaving_no_trace
+from ._torch import world
 
 
 def evaluate(
@@ -32,7 +34,7 @@ def evaluate(
     loss_fn: Callable[[Any, Any], tuple[Any, ...]],
     loader: Iterable[Any],
     *,
-    group: ProcessGroup | None = None,
+    group: dist.ProcessGroup | None = None,
 ) -> dict[str, Any]:
     """The loss and the metrics that all of `loader` would give as one batch.
 
@@ -56,9 +58,7 @@ def evaluate(
         source, peers = source_for(loader), Peers(None)
     parts = Model(as_parts(model), None, 0, Peers(None, ignores_other_processes=True))
     parts.history.first_snapshot = -1  # so that no large buffer is copied
-    evaluators = Evaluators(
-        parts.modules, parts.devices(), group, peers, loaders.shares_of(source.loader)
-    )
+    evaluators = _Evaluators(parts, source.loader, group, peers)
 
     share = _Share()
     with leaving_no_trace(parts), ExitStack() as undo:
@@ -96,8 +96,81 @@ def _switch_to_evaluation(model: Model, undo: ExitStack) -> None:
     torch.set_autocast_cache_enabled(False)
 
 
+class _Evaluators:
+    """The ranks: who they are, how they keep in step, and what their wrappers must get back."""
+
+    def __init__(self, model: Model, loader: Any, group: Any, peers: Peers) -> None:
+        modules, shares = model.modules, loaders.shares_of(loader)
+        self._ddps: list[Any] = [m for m in modules if isinstance(m, DistributedDataParallel)]
+        self._fsdp, device = fsdp_among(modules), next(iter(model.devices()), None)
+        ranks = peers.ranks or peers.group
+        if group is not None:
+            ranks = Ranks.of_group(group, device)
+        elif self._fsdp is not None:
+            ranks = self._fsdp.ranks
+        elif self._ddps:
+            ranks = Ranks.of_group(self._ddps[0].process_group, device)
+        elif ranks is None and shares == world()[1] > 1:
+            ranks = Ranks.of_group(dist.group.WORLD, device)
+        elif ranks is None and world()[1] > 1 and shares != 1:
+            raise AccumulationError(
+                "Neither the model nor the loader shows which ranks share this evaluation. Pass "
+                "group=dist.group.WORLD, or the data-parallel group. For one rank to evaluate "
+                "alone, pass a group that has only that rank."
+            )
+        self.ranks = ranks if ranks is not None and ranks.size > 1 else None
+        self.meet_in_forward = self.ranks is not None and self._fsdp is not None
+        self._has_stopped = False  # by an error that all ranks know of
+
+    def prepare(self, undo: ExitStack) -> None:
+        """Until `undo` closes, the wrappers may be used without a trace."""
+        if self._fsdp is not None:
+            self._fsdp.keep_sharding(undo)
+        for ddp in self._ddps:
+            # A forward with no graph would spend the broadcast that the next window is owed.
+            is_owed = ddp.require_forward_param_sync
+            undo.callback(setattr, ddp, "require_forward_param_sync", is_owed)
+            ddp.require_forward_param_sync = False
+        if self.ranks is not None:
+            self._vote(has_batch=True, has_spare=True)  # or a missing rank would go unnoticed
+            if buffers := [buffer for ddp in self._ddps for buffer in ddp.modules_buffers]:
+                undo.callback(SavedValues(buffers).restore)
+                copy_from_first_rank(self.ranks, buffers)
+
+    def go_on(self, *, has_batch: bool, has_spare: bool) -> bool:
+        """Whether this rank is to take another batch. Under FSDP it must if any other does."""
+        if self.meet_in_forward or (self.ranks is not None and not has_batch):
+            return self._vote(has_batch=has_batch, has_spare=has_spare)
+        return has_batch
+
+    def give_up(self) -> None:
+        """Make the other ranks raise where they wait for this one."""
+        if self.ranks is not None and not self._has_stopped:
+            with suppress(AccumulationError):  # this rank has a better one to raise
+                self._vote(has_batch=False, has_spare=True, has_failed=True)
+
+    def _vote(self, *, has_batch: bool, has_spare: bool, has_failed: bool = False) -> bool:
+        assert self.ranks is not None
+        self._has_stopped = True
+        rows = self.ranks.gather_numbers(Occasion.EVALUATING, [has_batch, has_spare, has_failed])
+        batches, spares, failures = zip(*rows, strict=True)
+        if any(failures):
+            raise AccumulationError(
+                f"Rank {self.ranks.members[failures.index(True)]} raised an error in evaluate(). "
+                "That rank's error gives the cause."
+            )
+        if any(batches) and not all(spares):
+            raise AccumulationError(
+                f"Rank {self.ranks.members[spares.index(False)]} has no batch to evaluate, but "
+                "under FSDP every rank must run the model. Share the set out with a "
+                "DistributedSampler or a WindowSampler, whose repeats evaluate() leaves out."
+            )
+        self._has_stopped = False
+        return any(batches)
+
+
 def _batches(
-    source: Source, evaluators: Evaluators, share: _Share, undo: ExitStack
+    source: Source, evaluators: _Evaluators, share: _Share, undo: ExitStack
 ) -> Iterator[tuple[Any, int | str | None]]:
     """Each with its samples, or why they cannot be counted. None marks one that counts nothing."""
     loader, spare = source.loader, END

@@ -158,9 +158,7 @@ def is_of_parameters(edge: Edge) -> bool:
                 return False
         elif depth > _NEAR or (kind == FUNCTION and len(inputs) > 1):
             return False
-        elif (
-            inputs and kind != "Expand" and size > sum(math.prod(shape_of(each)) for each in inputs)
-        ):
+        elif inputs and kind != "Expand" and size > sum(map(math.prod, map(shape_of, inputs))):
             return False
         stack += [(each, depth + (size > 1)) for each in inputs]
     return True

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Generic, SupportsFloat, SupportsIndex, TypeVar, overload
+from typing import Any, Generic, SupportsFloat, SupportsIndex, TypeVar, overload
 
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -17,9 +18,6 @@ from ._errors import integer
 from ._passes import Pass, Rule, Steps, Tail
 from ._run import Run
 from ._state import GradientState
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 Batch = TypeVar("Batch")
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)

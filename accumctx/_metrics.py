@@ -46,11 +46,8 @@ class Sum(NamedTuple):
     weight: Any  # 0 if nothing has been added
 
     def plus(self, other: Sum) -> Sum:
-        a, b = (
-            (other.total, self.total)
-            if isinstance(other.total, Tensor)
-            else (self.total, other.total)
-        )
+        a, b = self.total, other.total
+        a, b = (b, a) if isinstance(b, Tensor) else (a, b)
         if self.kind not in ("max", "min"):
             total = a + b
         elif isinstance(a, Tensor):

@@ -12,7 +12,7 @@ from ._distributed.discovery import find_replicas
 from ._distributed.peers import Peers
 from ._distributed.ranks import Occasion
 from ._norms import may_keep_statistics
-from ._torch import Seeds, grad_of, is_dtensor
+from ._torch import Seeds, grad_of
 
 Part = nn.Module | Tensor
 
@@ -112,9 +112,6 @@ class Model:
     def holds_any(self, params: dict[int, Tensor]) -> bool:
         return not self.held.keys().isdisjoint(params.keys())
 
-    def trains_dtype(self, *dtypes: object) -> bool:
-        return any(param.dtype in dtypes and param.requires_grad for param in self.params)
-
     def devices(self) -> set[torch.device]:
         return {param.device for param in self.params}
 
@@ -127,9 +124,6 @@ class Model:
         if not self.meets_ranks_in_forward():
             return own
         return int(self.replicas.largest(own, Occasion.COUNTING_CHUNKS))
-
-    def has_dtensors(self) -> bool:
-        return any(map(is_dtensor, self.params))
 
     def statistics(self) -> list[Tensor]:
         """The running statistics that a forward would now move."""

@@ -42,7 +42,13 @@ def get_state(*, beyond_torch: bool) -> dict[str, Any]:
     Python's and NumPy's add some kilobytes to a checkpoint, so they are taken only on request.
     Checkpoints hold these keys.
     """
-    return {"torch": torch.get_rng_state(), **(_state_beyond_torch() if beyond_torch else {})}
+    state: dict[str, Any] = {"torch": torch.get_rng_state()}
+    if beyond_torch:
+        state["python"] = random.getstate()
+        if (numpy_random := _numpy_random()) is not None:
+            algorithm, key, *rest = numpy_random.get_state()
+            state["numpy"] = (algorithm, key.tolist(), *rest)
+    return state
 
 
 def set_state(state: Mapping[str, Any]) -> None:
@@ -74,14 +80,6 @@ def forked(devices: Iterable[torch.device] = ()) -> Iterator[None]:
         yield
     finally:
         saved.restore()
-
-
-def _state_beyond_torch() -> dict[str, Any]:
-    state: dict[str, Any] = {"python": random.getstate()}
-    if (numpy_random := _numpy_random()) is not None:
-        algorithm, key, *rest = numpy_random.get_state()
-        state["numpy"] = (algorithm, key.tolist(), *rest)
-    return state
 
 
 def _accelerators(devices: Iterable[torch.device]) -> set[torch.device]:

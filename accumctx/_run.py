@@ -269,9 +269,8 @@ class Run:
         is_fine = last.closed_on is None or last.retire()
         complaint = None if is_fine else steps.judge_missed_step(last)
         if self.outsiders.notes.counts:
-            complaint = (
-                steps.judge_unreported_step(self.outsiders, self.windows.values()) or complaint
-            )
+            of_outsiders = steps.judge_unreported_step(self.outsiders, self.windows.values())
+            complaint = of_outsiders or complaint
         if model.grads():
             is_shared = gradients.check_other_loaders(model, self.other_loaders_windows())
             # What a backward between two blocks has left stays, for the block to zero, or for

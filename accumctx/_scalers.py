@@ -53,20 +53,16 @@ class Scalers:
             window.overflow[id(optimizer)] = flags
         return flags
 
-    def settle(self, windows: Collection[Window], turn: Turn, known: Iterable[Optimizer]) -> None:
+    def settle(self, windows: Collection[Window], turn: Any, known: Iterable[Optimizer]) -> None:
         """Update each scaler, unless gradients at its old scale are waiting for a step."""
         for scaler in list(self.unsettled):
             if not any(w.scaler is scaler and _needs_its_scale(w, turn, known) for w in windows):
-                self._update(scaler)
+                self.unsettled.remove(scaler)
+                if overflow_flags(scaler):  # else the loop has called update() itself
+                    scaler.update()
 
     def settle_all(self) -> None:
-        for scaler in list(self.unsettled):
-            self._update(scaler)
-
-    def _update(self, scaler: GradScaler) -> None:
-        self.unsettled.remove(scaler)
-        if overflow_flags(scaler):  # else the loop has called update() itself
-            scaler.update()
+        self.settle((), None, ())
 
 
 def as_scaler_knows_it(optimizer: Any, scaler: GradScaler) -> Optimizer:

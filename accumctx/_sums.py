@@ -35,18 +35,15 @@ class OuterSums:
             grad, total = param.grad, self.sums.get(param)
             assert grad is not None
             # A copy, as the gradient may be a view of one of DDP's buckets.
-            self.sums[param] = (
-                grad.to(dtype or grad.dtype, copy=True) if total is None else total.add_(grad)
-            )
-            param.grad = None
+            total = grad.to(dtype or grad.dtype, copy=True) if total is None else total.add_(grad)
+            self.sums[param], param.grad = total, None
         return bool(halves)
 
     def give_back(self, params: Iterable[Tensor] | None = None) -> None:
         for param in [*self.sums] if params is None else params:
             if (total := self.sums.pop(param, None)) is not None:
-                param.grad = (total if param.grad is None else total.add_(param.grad)).to(
-                    param.dtype
-                )
+                total = total if param.grad is None else total.add_(param.grad)
+                param.grad = total.to(param.dtype)
 
 
 def own_new_gradients(unreached: list[Tensor], premade: Mapping[Tensor, Tensor]) -> list[Tensor]:

@@ -88,7 +88,7 @@ class Untouched:
     """Whether some weights, and the values of their gradients, stay the same between passes."""
 
     def __init__(self, params: list[Tensor]) -> None:
-        self._weights = [(param, version(param), param.requires_grad) for param in params]
+        self._weights = [(param, (version(param), param.requires_grad)) for param in params]
         # Writes through `.data` are not counted, nor some foreach ones, so a few values must tell.
         made = [param for param in params if param.grad is not None]
         self._ends = made[:1] + made[-1:]
@@ -99,9 +99,7 @@ class Untouched:
 
     def holds(self) -> bool:
         """Ask only while the stamps of their gradients are intact."""
-        if any(
-            (version(p), p.requires_grad) != (count, trains) for p, count, trains in self._weights
-        ):
+        if any((version(param), param.requires_grad) != then for param, then in self._weights):
             return False
         return set(ratios(list(zip(self._sizes, self._measure(), strict=True)))) <= {1}
 

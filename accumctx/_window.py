@@ -10,7 +10,7 @@ A weight that was read from a loss on a device stays there until the window clos
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -176,12 +176,7 @@ class Window:
         self.backwards += 1
         if closing:
             self.finish_gradients()
-        elif (
-            self._unreached is None
-            or self._unreached
-            or self.options.sum_dtype
-            or self.backwards >= LONG_WINDOW
-        ):
+        elif self._unreached != [] or self.options.sum_dtype or self.backwards >= LONG_WINDOW:
             self._keep_gradients_safe()
         if replicas.adapters:
             replicas.after_backward(closing)
@@ -228,9 +223,8 @@ class Window:
         self._unreached = own_new_gradients(unreached, model.premade)
         if dtype is not None or self.backwards >= LONG_WINDOW:
             self._outer = outer = self._outer or OuterSums()
-            if (dtype is not None or outer.is_due(self.backwards)) and outer.take(
-                model.holders(), dtype
-            ):
+            is_due = dtype is not None or outer.is_due(self.backwards)
+            if is_due and outer.take(model.holders(), dtype):
                 self._unreached, self.ends = None, ()
 
     def note_replay(self) -> None:
@@ -281,11 +275,8 @@ class Window:
         window has to ask, but only fp16's narrow range is worth that: elsewhere any number will do.
         """
         model, divisor = self.model, 1.0
-        if (
-            self.scaler
-            or model.trains_dtype(torch.float16)
-            or torch.float16 in _torch.dtypes_in(term.loss)
-        ):
+        dtypes = {param.dtype for param in model.trained()}
+        if self.scaler or torch.float16 in dtypes | _torch.dtypes_in(term.loss):
             self._read_devices()
             own = self._own_weight * (term.to_come + 1) if self.reduction == "mean" else 0.0
             divisor = model.replicas.largest(own) or 1.0
@@ -339,8 +330,7 @@ class Window:
         """Raise unless the weights that were read are exact, and settle what `x * 0` weighs."""
         is_split = self.batches > 1 or self.model.replicas.ranks is not None
         if is_split and not self.lost and (refusal := evidence.verdict()):
-            self.lose()
-            raise AccumulationError(MESSAGES[refusal])
+            self.fail(MESSAGES[refusal])
         divisor, self.weight = evidence.weights(totals.weight)
         return totals._replace(weight=divisor)
 
@@ -411,11 +401,8 @@ class Window:
         if self._totals is not None:
             return self.weight
         self._read_devices()
-        return (
-            self._own_weight
-            if self.tally.is_plain
-            else self.tally.evidence().weights(self._own_weight)[1]
-        )
+        own = self._own_weight
+        return own if self.tally.is_plain else self.tally.evidence().weights(own)[1]
 
     def metric_sums(self) -> Sums:
         """This rank's so far, and all ranks' once it has closed."""
@@ -514,6 +501,11 @@ class Window:
         self._outer = None
         self.release()
         self.model.drop_grads()
+
+    def fail(self, message: str) -> NoReturn:
+        """It is lost first, so that a loop which catches the error cannot step on it."""
+        self.lose()
+        raise AccumulationError(message)
 
     def rewind(self) -> None:
         """Forget all that it has gathered, so that it can start again."""

@@ -89,7 +89,7 @@ def change_source(run: Run, old: Source, new: Source) -> None:
         run.loader_replaced = True
         point = run.next_start()
     new.prepare(point.position, point.epoch)
-    run.peers.forget_lengths()
+    run.peers.longest_by_length = {}
 
 
 # Plain data

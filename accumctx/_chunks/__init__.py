@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._errors import AccumulationError, integer
-from .._guards.advice import Advice
-from .._passes import Pass, Turn
+from .._errors import AccumulationError
+from .._passes import Turn
 from .._window import Term, Window
 from .backward import ChunkedBackward
-from .cutting import Caps, Cutter, Trunk
+from .cutting import Cutter
 from .exactness import NormWatch
 from .forward import ReplayedForward, run_chunk
 from .gather import Gathers
@@ -30,11 +29,11 @@ ONE_BACKWARD = (
 class ChunkedBlock:
     """A block gets one of these at its first call of a chunked method."""
 
-    def __init__(self, window: Window, pass_: Pass, turn: Turn, undo: ExitStack) -> None:
+    def __init__(self, window: Window, turn: Turn, undo: ExitStack) -> None:
         self.chunk_size: int | None = None
         self.has_own_backward = False
         self.gathers = Gathers(window, is_filler=turn.filler)
-        self._window, self._feed, self._turn, self._undo = window, pass_.feed, turn, undo
+        self._window, self._turn, self._undo = window, turn, undo
         self._replicas = window.model.replicas
         self._has_graph = False  # some forward has made one, which needs `micro.backward`
         self._replays: list[ReplayedForward] = []
@@ -49,33 +48,17 @@ class ChunkedBlock:
         finally:
             self._depth -= 1
 
-    def backward(
-        self,
-        add: Callable[[Term], None],
-        note_failure: Callable[..., None],
-        advice: Advice,
-        loss_fn: Callable[[Any], Any],
-        batch: Any,
-        caps: Caps,
-        template: Term,
-        exact: bool,
-    ) -> None:
+    def backward(self, call: ChunkedBackward, note_failure: Callable[..., None]) -> None:
         if self.has_own_backward or self._has_graph or self.gathers.rows is not None:
             raise AccumulationError(ONE_BACKWARD)
-        is_auto = isinstance(caps.chunk_size, str) and caps.chunk_size == "auto"
-        size = None if is_auto else _as_size(caps.chunk_size, 'an integer of 1 or more, or "auto"')
-        window, turn = self._window, self._turn
-        cutter = Cutter(batch, caps, self._feed, turn.samples)
-        self._check_backward(is_auto=is_auto)
+        window = self._window
+        self._check_backward(is_auto=call.cutter.is_auto)
         for ddp in self._replicas.ddps:  # the ranks differ in their chunks
             ddp.defer_reduction(self._undo)
-        call = ChunkedBackward(
-            window, turn, advice, add, loss_fn, cutter, Trunk(batch), template, exact
-        )
         self.has_own_backward = True
         self._depth += 1
         try:
-            call.run(size, is_auto=is_auto)
+            call.run()
         except BaseException as error:
             if call.has_added and window.begun:  # part of a batch is of no use
                 note_failure(error, is_first=True)
@@ -93,7 +76,8 @@ class ChunkedBlock:
             )
         if not is_auto:
             return
-        if self._window.model.meets_ranks_in_forward() or self._window.model.has_dtensors():
+        model = self._window.model
+        if model.meets_ranks_in_forward() or any(map(_torch.is_dtensor, model.params)):
             raise AccumulationError(
                 'chunk_size="auto" lets each rank start again by itself, but under FSDP, tensor '
                 "parallelism and SyncBatchNorm the ranks meet in every forward, and would hang. "
@@ -106,13 +90,14 @@ class ChunkedBlock:
                 "steps=1 and a larger batch, or pass a number."
             )
 
-    def forward(self, function: Callable[[Any], Any], batch: Any, caps: Caps, exact: bool) -> Any:
-        window, wanted = self._window, 'an integer of 1 or more ("auto" is for backward_in_chunks)'
-        size = _as_size(caps.chunk_size, wanted)
-        cutter = Cutter(batch, caps, self._feed, self._turn.samples)
-        plan = cutter.plan(size)
+    def forward(self, function: Callable[[Any], Any], cutter: Cutter, exact: bool) -> Any:
+        if cutter.is_auto:
+            raise ValueError(
+                'chunk_size must be an integer here: "auto" is for backward_in_chunks.'
+            )
+        window, batch, plan = self._window, cutter.batch, cutter.plan(cutter.size)
         self.chunk_size = max(map(len, plan))
-        if caps.lengths is not None:
+        if cutter.lengths is not None:
             plan.reverse()  # the costliest comes last, as that one's graph is kept
         plan += plan[-1:] * (window.model.chunks_of_all_ranks(len(plan)) - len(plan))
         # A call inside another's function keeps its graphs, which last for one chunk of that.
@@ -131,7 +116,7 @@ class ChunkedBlock:
                 outputs = call(batch)
                 rows_in(outputs, cutter.rows)
             elif may_train:
-                replayed = ReplayedForward(call, batch, cutter, plan, window)
+                replayed = ReplayedForward(call, cutter, plan, window)
                 outputs = replayed.run()
                 self._replays += [replayed] * replayed.has_graph
             else:
@@ -180,9 +165,3 @@ class ChunkedBlock:
                 call.is_in_own_backward = False
         if self._window.closed_on is not None:
             self._window.give_back_sums()  # DDP is about to average `.grad`
-
-
-def _as_size(chunk_size: Any, wanted: str) -> int | None:
-    if isinstance(chunk_size, str):
-        raise ValueError(f"chunk_size must be {wanted}, got {chunk_size!r}.")
-    return None if chunk_size is None else integer("chunk_size", chunk_size)

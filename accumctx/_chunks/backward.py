@@ -1,6 +1,7 @@
 """`backward_in_chunks`: a forward and a backward for each chunk, and smaller ones if need be."""
 
 import gc
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -25,16 +26,9 @@ from .exactness import NormWatch, Probe, identity_of
 
 # The CPU, MPS, cuBLAS and cuDNN raise a plain RuntimeError for a tensor that is too large.
 _TOO_LARGE = (
-    "out of memory",
-    "can't allocate memory",
-    "not enough memory",
-    "bad_alloc",
-    "_alloc_failed",
-    "invalid buffer size",
-    "unable to find a valid cudnn algorithm",
-    "unable to find an engine",
-    "cudnn_status_not_supported",
-    "32-bit index",
+    "out of memory|can't allocate memory|not enough memory|bad_alloc|_alloc_failed|32-bit index|"
+    "invalid buffer size|unable to find (a valid cudnn algorithm|an engine)|"
+    "cudnn_status_not_supported"
 )
 _FIRST_WAIT = 32  # batches, before "auto" tries larger chunks again
 
@@ -49,7 +43,6 @@ class ChunkedBackward:
     add: Callable[[Term], None]
     loss_fn: Callable[[Any], Any]
     cutter: Cutter
-    trunk: Trunk
     template: Term  # with what all of the call's terms have in common
     exact: bool
 
@@ -61,7 +54,8 @@ class ChunkedBackward:
     _probe: Probe | None = None
     _norms: NormWatch | None = None
 
-    def run(self, chunk_size: int | None, *, is_auto: bool) -> None:
+    def run(self) -> None:
+        self.trunk, is_auto = Trunk(self.cutter.batch), self.cutter.is_auto
         window, turn, replicas = self.window, self.turn, self.window.model.replicas
         # Under "auto" the ranks may fail at different points, so they meet only at the end.
         has_epilogue = bool(self.trunk.leaves) or (is_auto and replicas.ranks is not None)
@@ -71,7 +65,7 @@ class ChunkedBackward:
             if is_auto:
                 self._halve_until_it_fits(finishing=not has_epilogue)
             else:
-                self._add_chunks(chunk_size, self.trunk.batch, finishing=not has_epilogue)
+                self._add_chunks(self.cutter.size, self.trunk.batch, finishing=not has_epilogue)
         except BaseException as error:
             if is_auto and replicas.ranks is not None:
                 window.lose()
@@ -200,7 +194,7 @@ class ChunkedBackward:
 def _is_too_large(error: Exception) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
-    return isinstance(error, RuntimeError) and any(w in str(error).lower() for w in _TOO_LARGE)
+    return isinstance(error, RuntimeError) and bool(re.search(_TOO_LARGE, str(error).lower()))
 
 
 def _free_failed_attempt(devices: set[torch.device]) -> None:

@@ -1,7 +1,7 @@
 """Cutting a batch: off from the graph that made it, and along its rows into chunks."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,26 +9,25 @@ from torch import Tensor
 from .._batches import arrays_in, fields_of, rebuilt, with_own_containers
 from .._batches.rows import WAY_OUT, Layout, find_rows
 from .._errors import integer
-from .._feed import Feed
 from .._graph import HAS_ROWS
+from .._passes import Pass
 from .._sampler import packing
 
 Rows = list[int]
 
 
-class Caps(NamedTuple):
-    """The arguments that limit a chunk, as they were given."""
-
-    chunk_size: Any
-    lengths: Any
-    max_tokens: Any
-
-
 class Cutter:
     """Where one batch has its rows, and the caps within which it is to be cut."""
 
-    def __init__(self, batch: Any, caps: Caps, feed: Feed, samples: object) -> None:
-        chunk_size, lengths, max_tokens = caps
+    def __init__(
+        self, batch: Any, chunk_size: Any, lengths: Any, max_tokens: Any, pass_: Pass
+    ) -> None:
+        self.batch, feed, samples = batch, pass_.feed, pass_.turn and pass_.turn.samples
+        self.is_auto = isinstance(chunk_size, str)
+        if self.is_auto and chunk_size != "auto":
+            raise ValueError(f'chunk_size must be an integer, or "auto", got {chunk_size!r}.')
+        is_a_number = chunk_size is not None and not self.is_auto
+        self.size = integer("chunk_size", chunk_size) if is_a_number else None
         if chunk_size is None and max_tokens is None:
             raise ValueError("Chunks need a cap: pass chunk_size=, or lengths= and max_tokens=.")
         self._max_tokens = None if max_tokens is None else integer("max_tokens", max_tokens)
@@ -56,15 +55,15 @@ class Cutter:
         if lengths is not None:
             lengths = lengths.cpu() if isinstance(lengths, Tensor) else lengths
             lengths = packing.as_lengths(lengths, self.rows, self._max_tokens)
-        self._lengths = lengths
+        self.lengths = lengths
 
     def plan(self, chunk_size: int | None) -> list[Rows]:
         """Each chunk's rows. With lengths, the costliest chunk comes first."""
         everything = list(range(self.rows))
         if self.rows <= 1:
             return [everything]
-        if self._lengths is not None or chunk_size is None:
-            (chunks,) = packing.deal(everything, 1, chunk_size, self._lengths, self._max_tokens)
+        if self.lengths is not None or chunk_size is None:
+            (chunks,) = packing.deal(everything, 1, chunk_size, self.lengths, self._max_tokens)
         else:
             group = self._rows_kept_together(chunk_size)
             (runs,) = packing.deal(everything[::group], 1, chunk_size // group, None, None)

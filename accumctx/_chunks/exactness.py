@@ -73,9 +73,8 @@ class Probe:
         is_coarse = not (term.loss.is_cpu and dtypes_in(term.loss).isdisjoint(HALVES))
         slack = 1e-2 if is_coarse else 1e-4  # also absolute, as a loss may be a difference near 0
         if len(self._weights) == 1:
-            if not math.isclose(
-                float(whole(term.loss.detach())), first, rel_tol=slack, abs_tol=slack
-            ):
+            real = float(whole(term.loss.detach()))
+            if not math.isclose(real, first, rel_tol=slack, abs_tol=slack):
                 self._results = []  # it keeps a generator or some other state of its own
             return False
 

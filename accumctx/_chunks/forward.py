@@ -39,15 +39,10 @@ class ReplayedForward:
     """One call in grad mode. `plan` may end in repeats, which only keep the ranks in step."""
 
     def __init__(
-        self,
-        function: Callable[[Any], Any],
-        batch: Any,
-        cutter: Cutter,
-        plan: list[Rows],
-        window: Window,
+        self, function: Callable[[Any], Any], cutter: Cutter, plan: list[Rows], window: Window
     ) -> None:
         self._function, self._cutter, self._plan, self._window = function, cutter, plan, window
-        self._batch = with_own_containers(batch)
+        self._batch = with_own_containers(cutter.batch)
         self._trunk = Trunk(self._batch)
         self.is_in_own_backward = False  # the block's, which `replay` will follow
         self.kept: Named | None = None  # the last chunk's outputs, whose graph spares its replay

@@ -13,10 +13,9 @@ from .._errors import AccumulationError
 from .._metrics import weighed
 from .._tally import Refusal
 from .._window import Term, Window
-from .outputs import not_rows, tensors_in, with_tensors
+from .outputs import Named, not_rows, tensors_in, with_tensors
 
 _MOST_TERMS = 16  # of a loss, whose denominators the ranks compare
-_IN_FIRST_ROUND = 10  # counts of rows that fit into one of the ranks' small collectives
 
 
 class _Share(NamedTuple):
@@ -64,9 +63,8 @@ class Gathers:
         counts = [*map(float, [term.weight] if reading is None else reading.counts)]
         padded = (counts + [0] * _MOST_TERMS)[:_MOST_TERMS]
         own = [bool(term.weight), *padded, term.loss.detach()]
-        real = [
-            row[1:] for row in ranks.gather_numbers(Occasion.WEIGHING_GATHERED_ROWS, own) if row[0]
-        ]
+        table = ranks.gather_numbers(Occasion.WEIGHING_GATHERED_ROWS, own)
+        real = [row[1:] for row in table if row[0]]
         *all_counts, losses = [*zip(*real, strict=True)] or [()]
         self.adds_nothing[0] = not own[0]
 
@@ -99,23 +97,19 @@ class Gathers:
             self._window.refuse(Refusal.NO_MEAN)
 
 
-def _count_rows(
-    named: dict[str, Tensor], ranks: Ranks, *, is_filler: bool
-) -> list[tuple[float, ...]]:
+def _count_rows(named: Named, ranks: Ranks, *, is_filler: bool) -> list[tuple[float, ...]]:
     """Each tensor's rows on every rank. Tensors that differ otherwise would crash the backend."""
     kinds = "; ".join(_describe(name, tensor) for name, tensor in named.items())
     own = [0 if is_filler else len(tensor) for tensor in named.values()]
-    # The first round has one size on every rank, even if their numbers of tensors differ.
-    first_round = [zlib.crc32(kinds.encode()), *own[:_IN_FIRST_ROUND]]
-    checksums, *rows = zip(*ranks.gather_numbers(Occasion.GATHERING_ROWS, first_round), strict=True)
+    table = ranks.gather_numbers(Occasion.GATHERING_ROWS, [zlib.crc32(kinds.encode()), *own])
+    checksums, *rows = zip(*table, strict=True)
     if len(set(checksums)) > 1:
         raise AccumulationError(
             "The ranks gave all_gather() tensors that differ in more than their numbers of rows, "
             f"so they cannot be joined. This rank has {kinds}. Pad to the same size on every "
             "rank, or pool over the tokens first."
         )
-    rest = ranks.gather_numbers(Occasion.GATHERING_ROWS, own[_IN_FIRST_ROUND:])
-    return [*rows, *zip(*rest, strict=True)]
+    return rows
 
 
 def _describe(name: str, tensor: Tensor) -> str:
@@ -153,9 +147,8 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         own: list[Tensor | None] = []
-        for grad, share, shape, needed in zip(
-            grads, ctx.shares, ctx.shapes, ctx.needs_input_grad[3:], strict=True
-        ):
+        needs = ctx.needs_input_grad[3:]
+        for grad, share, shape, needed in zip(grads, ctx.shares, ctx.shapes, needs, strict=True):
             if not needed:
                 own.append(None)
                 continue

@@ -39,13 +39,6 @@ class PassStart(NamedTuple):
     promised_steps: int = 0  # and what it answered
 
 
-class PassExtent(NamedTuple):
-    """What the ranks have learnt from that."""
-
-    length: int | None  # the longest rank's; None if any reads a stream
-    first_shared_place: int  # the first batch at which every rank had entered a block
-
-
 class Weighing(enum.IntEnum):
     """How a window's losses are combined. The first batch that weighs anything settles it."""
 
@@ -105,7 +98,7 @@ class Peers:
         self.named_totals, self._named_metrics = NamedNumbers(), NamedMetrics()
         self.updates = 0  # that this rank has made since the ranks last compared
         self.optimizer: weakref.ref[Any] | None = None  # that made the latest
-        self._longest_by_length: dict[int, int] = {}  # from the latest pass
+        self.longest_by_length: dict[int, int] = {}  # from the latest pass
         self._total_steps_answers: dict[int | None, tuple[int, int]] = {}  # by own length
         self._missed: object = None  # the latest turn on which this rank ran no closing backward
 
@@ -119,42 +112,36 @@ class Peers:
         if self.group is not None and self.group.size > 1:
             mine = _STREAM if own is None else own
             return _longest(self.group.gather_number(Occasion.COUNTING_TOTAL_STEPS, mine))
-        return None if own is None else self._longest_by_length.get(own, own)
+        return None if own is None else self.longest_by_length.get(own, own)
 
     def note_total_steps(self, own_length: int | None, epochs: int, answer: int) -> None:
         """Keep an answer that longer ranks may yet contradict, for `start_pass` to check."""
-        if self.group is None and world()[1] > 1 and own_length not in self._longest_by_length:
+        if self.group is None and world()[1] > 1 and own_length not in self.longest_by_length:
             earlier = self._total_steps_answers.get(own_length, (0, 0))
             self._total_steps_answers[own_length] = max(earlier, (epochs, answer))
 
-    def forget_lengths(self) -> None:
-        """The loader has been replaced."""
-        self._longest_by_length = {}
-
     def start_pass(
         self, mine: PassStart, length: int | None, total_steps: Callable[[int, int], int]
-    ) -> PassExtent:
-        """A pass's one collective. `total_steps` turns a length and epochs into updates."""
+    ) -> tuple[int | None, int]:
+        """A pass's one collective. `total_steps` turns a length and epochs into updates.
+
+        Returns the longest length, or None for a stream, and the latest place of a first block.
+        """
         ranks = self.ranks
         assert ranks is not None
         epochs, answer = self._total_steps_answers.pop(length, (0, 0))
-        mine = mine._replace(
-            length=_STREAM if length is None else length,
-            promised_epochs=epochs,
-            promised_steps=answer,
-            updates=self.updates,
-        )
+        mine = mine._replace(length=_STREAM if length is None else length, updates=self.updates)
+        mine = mine._replace(promised_epochs=epochs, promised_steps=answer)
         self.updates = 0
         starts = list(map(PassStart._make, ranks.gather_numbers(Occasion.STARTING_A_PASS, mine)))
         _check_samplers(ranks, starts)
         _check_settings(ranks, starts)
-        _check_data_differs(starts)
         _check_updates(ranks, [start.updates for start in starts])
         longest = _longest([start.length for start in starts])
         if longest is not None:
             _check_promises(ranks, starts, lambda epochs: total_steps(longest, epochs))
-            self._longest_by_length = {mine.length: longest}
-        return PassExtent(longest, int(max(start.place for start in starts)))
+            self.longest_by_length = {mine.length: longest}
+        return longest, int(max(start.place for start in starts))
 
     def agree_on_left_window(self, keeps: bool, weight: float) -> tuple[bool, float]:
         """After a `break`. It is kept if all ranks would keep it. Returns that, and its weight."""
@@ -284,9 +271,6 @@ def _check_settings(ranks: Ranks, starts: list[PassStart]) -> None:
     ranks.agree((start.tail for start in starts), tails, SAME_STEPS)
     ranks.agree((start.global_step for start in starts), "global_step", SAME_PLACE)
     ranks.agree((start.window_start for start in starts), window_starts, SAME_PLACE)
-
-
-def _check_data_differs(starts: list[PassStart]) -> None:
     if starts[0].first_batch and len({start.first_batch for start in starts}) == 1:
         raise AccumulationError(
             "All ranks read the same batches, so each sample would count once for each rank. Give "

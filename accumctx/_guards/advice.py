@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._batches import arrays_in
 from .._errors import warn
@@ -12,7 +12,7 @@ from .._model import Model
 from .._norms import BATCH_NORM_REMEDY, batch_norms, listed
 from .._passes import Turn
 from .._torch import leaves_of
-from .._window import Term, Window
+from .._window import Window
 
 
 class Advice:
@@ -22,7 +22,8 @@ class Advice:
         self.needs_labels = True  # unless the latest loss was read, or came with a weight
         self.heard_from: set[int] = set()  # the ids of optimizers whose step has fired a hook
         self._topics: set[str] = set()
-        self._early: _EarlySteps | None = None
+        self._stepped: set[int] = set()  # the ids of parameters stepped before the running block
+        self._has_called_stepped = False
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._topics:
@@ -51,17 +52,20 @@ class Advice:
 
     def watch_stepped_models(self, windows: Iterable[Window], turn: Turn, undo: ExitStack) -> None:
         """In a new model's closing block. An alternating GAN has stepped the other one by now."""
-        stepped = [w.model for w in windows if w.closed_on is turn and w.was_stepped()]
-        if stepped:
-            self._early = _EarlySteps(stepped)
-            undo.callback(setattr, self, "_early", None)
-            # A stepped model may be used under no_grad, and be in no graph.
-            for root in (root for model in stepped for root in model.roots):
-                undo.callback(root.register_forward_pre_hook(self._early.witness).remove)
+        self._has_called_stepped = False
+        undo.callback(self._stepped.clear)
+        for model in (w.model for w in windows if w.closed_on is turn and w.was_stepped()):
+            self._stepped.update(model.held)
+            for root in model.roots:  # it may be used under no_grad, and be in no graph
+                undo.callback(root.register_forward_pre_hook(self._note_call).remove)
 
-    def check_new_model(self, turn: Turn, term: Term) -> None:
-        """Before a backward, while the model is new."""
-        if term.closing and self._early is not None and self._early.reach(term.loss):
+    def _note_call(self, *_: Any) -> None:
+        self._has_called_stepped = True
+
+    def check_uses_no_stepped_model(self, loss: Tensor) -> None:
+        """Before that block's backward."""
+        reached = map(id, leaves_of(loss) if self._stepped else ())
+        if self._stepped and (self._has_called_stepped or self._stepped.intersection(reached)):
             self._warn_once(
                 "early step",
                 "One model was stepped before another's closing backward, which uses it: this "
@@ -75,17 +79,3 @@ class Advice:
         """As the batch is read, since the loop may pop them or move them to a device."""
         with suppress(Exception):  # a batch that cannot be looked into is no reason to stop a loop
             turn.contents = arrays_in(batch)
-
-
-class _EarlySteps:
-    """Whether a block uses some models that have been stepped on its batch."""
-
-    def __init__(self, models: list[Model]) -> None:
-        self._keys = {key for model in models for key in model.held}
-        self._were_called = False
-
-    def witness(self, module: nn.Module, args: Any) -> None:
-        self._were_called = True
-
-    def reach(self, loss: Tensor) -> bool:
-        return self._were_called or any(id(leaf) in self._keys for leaf in leaves_of(loss))

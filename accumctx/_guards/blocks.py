@@ -12,7 +12,6 @@ from .._passes import Pass, Turn
 from .._torch import world
 from .._watches import Outsiders
 from .._window import Options, Term, Window
-from .gradients import fail
 
 NO_BATCH = (
     "accumulate() was entered while its loader had no current batch, so there is no telling which "
@@ -143,22 +142,20 @@ def check_further_backward(window: Window, term: Term, first_weight: float | Ten
 
 def check_not_relayed(window: Window, loss: Tensor, outsiders: Outsiders) -> None:
     if id(last_factor(loss, summed=True)) in outsiders.notes.given:
-        fail(
-            window,
+        window.fail(
             "This loss hands on a gradient that micro.backward has weighted already, so it would "
             "be weighted twice. Give micro.backward a loss that reaches all that is trained, with "
-            "no .detach() in between, or get that gradient from torch.autograd.grad().",
+            "no .detach() in between, or get that gradient from torch.autograd.grad()."
         )
 
 
 def check_not_slices(window: Window, turn: Turn, weight: float, losses: int) -> None:
     """The block has had `losses` backwards, each with this weight and its own graph."""
     if losses * weight == turn.samples:
-        fail(
-            window,
+        window.fail(
             f"The weights of this block's {losses} losses add up to the batch's samples, as for "
             "slices of it, but the losses of one block are added up and not averaged. If each is "
-            f"over the whole batch, leave weight= out of the later calls; {_IN_SLICES}",
+            f"over the whole batch, leave weight= out of the later calls; {_IN_SLICES}"
         )
 
 
@@ -169,13 +166,12 @@ def check_reduced(window: Window, *, closing: bool) -> None:
     """Did the wrappers average all of the gradient when that was needed?"""
     model, replicas = window.model, window.model.replicas
     if replicas.fault:
-        fail(window, replicas.fault)
+        window.fail(replicas.fault)
     for param in replicas.not_averaged(model.params) if closing and replicas.ranks else ():
         if param.grad is not None:
-            fail(
-                window,
+            window.fail(
                 f"The loss trains {model.name(param)}, which DDP or FSDP does not average, so "
                 "the ranks would drift apart. Put it inside the wrapped module, and wrap again "
                 "after unfreezing or replacing a layer. If it is not meant to train, call "
-                "requires_grad_(False) on it.",
+                "requires_grad_(False) on it."
             )

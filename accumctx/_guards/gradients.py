@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
@@ -46,22 +46,16 @@ _STILL_SCALED = "The gradients are still {scale:g} times too large, as a GradSca
 _ROUNDING = 1.05  # more than dividing a bf16 gradient by hand could leave
 
 
-def fail(window: Window, message: str) -> NoReturn:
-    window.lose()
-    raise AccumulationError(message)
-
-
 def check_not_opacus(window: Window, param: Tensor) -> None:
     """After a closing backward. Opacus keeps a list on `param`, with an item for each backward."""
     if window.reduction == "mean" and window.batches > 1:
         if isinstance(getattr(param, "grad_sample", None), list):
-            fail(
-                window,
+            window.fail(
                 "Opacus clips each sample's gradient and divides by itself, so weighting the "
                 "micro-batches changes what it clips. Use make_private(..., loss_reduction="
                 '"sum", poisson_sampling=False), a summed loss and micro.backward(loss, '
                 'reduction="sum"), with the learning rate divided by the window\'s samples; or, '
-                "for Poisson sampling, Opacus's BatchMemoryManager in place of accumctx.",
+                "for Poisson sampling, Opacus's BatchMemoryManager in place of accumctx."
             )
 
 
@@ -99,7 +93,7 @@ def check_starts_from_zero(window: Window, loss: Tensor | None) -> None:
         for param in model.holders():
             if param.grad is not None and has_values(param.grad):
                 name = model.name(param)
-                fail(window, f"{name} has a gradient that no micro.backward made, {_FOREIGN}")
+                window.fail(f"{name} has a gradient that no micro.backward made, {_FOREIGN}")
         model.drop_grads()
     if loss is None:
         return
@@ -130,11 +124,11 @@ def check_untouched(window: Window, *, closing: bool) -> None:
     elif window.closed_on is not None:  # the loop may now clip, so stamps cannot tell
         late = window.late_backward
         if late is not None and late.grads and late.grads[-1] is window.ends[-1].grad:
-            fail(window, f"Another backward has added to the closed window's gradients, {_FOREIGN}")
+            window.fail(f"Another backward has added to the closed window's gradients, {_FOREIGN}")
     elif stamps is not None and not window.lost:
         for param, old in changes(stamps):
             if fault := _describe_change(window.model, param, old):
-                fail(window, fault)
+                window.fail(fault)
         if window.sizes is not None:
             window.size_pairs += tuple(window.sizes.pairs())
             window.sizes = None
@@ -146,7 +140,7 @@ def _check_same_sizes(window: Window) -> None:
     found, window.size_pairs = ratios(window.size_pairs), ()
     if any(ratio != 1 for ratio in found):
         if window.model.replicas.ranks is None:
-            fail(window, _EDITED)
+            window.fail(_EDITED)
         # A rank whose shards are empty sees nothing, so all hear of it as the window closes.
         window.lose(Lost.EDIT, owes_error=True)
 
@@ -221,28 +215,25 @@ def check_before_step(
     may_be_zeroed = is_on_host and is_edited if sizes is None else 0 in shrunk_to
     is_zeroed = may_be_zeroed and not any(map(has_values, window.model.grads()))
     if is_zeroed or (is_edited and window.ends and not window.model.grads()):
-        fail(
-            window,
+        window.fail(
             "The gradients were cleared between the closing backward and the step, so the update "
-            f"would be lost. {_ZERO_GRAD}",
+            f"would be lost. {_ZERO_GRAD}"
         )
     if (scaler := window.scaler) is not None:
         # Masking is as right on scaled gradients as on any, but clipping takes the scale away.
         has_shrunk = shrunk_to and window.scale > 1 and 0 < max(shrunk_to) < window.scale**-0.5
         inner = [as_scaler_knows_it(optimizer, scaler) for optimizer in optimizers]
         if has_shrunk and not any(overflow_flags(scaler, optimizer) for optimizer in inner):
-            fail(
-                window,
+            window.fail(
                 "The gradients were clipped or divided while the GradScaler's scale was still on "
-                f"them, so the update would be thousands of times too small. {_CLIP}",
+                f"them, so the update would be thousands of times too small. {_CLIP}"
             )
     elif history.loops_scaler is not None and is_the_step:
         for optimizer in optimizers:
             if scale := _scale_left(window, history.loops_scaler, optimizer, params):
-                fail(
-                    window,
+                window.fail(
                     f"{_STILL_SCALED.format(scale=scale)}, and accumulate() was not given it. Pass "
-                    "accumulate(..., scaler=scaler), and the plain loss to micro.backward().",
+                    "accumulate(..., scaler=scaler), and the plain loss to micro.backward()."
                 )
     if is_the_step:
         window.release()
@@ -260,10 +251,9 @@ def check_before_step_by_hand(
     # scaler.step() gives a fused optimizer the scale, as an attribute or as an argument.
     if scaler is not None and not keywords and getattr(optimizer, "grad_scale", None) is None:
         if scale := _scale_left(window, scaler, optimizer, params):
-            fail(
-                window,
+            window.fail(
                 f"{_STILL_SCALED.format(scale=scale)}, and optimizer.step() does not unscale. "
-                "Give accumulate() the scaler=, and call micro.step(optimizer).",
+                "Give accumulate() the scaler=, and call micro.step(optimizer)."
             )
 
 
@@ -273,12 +263,11 @@ def _check_nothing_was_added(window: Window, params: dict[int, Tensor]) -> None:
     for param, old in () if window.is_unsplit() else changes(window.stamps):
         if old is None and id(param) in params and param.grad is not None:
             if has_values(param.grad):
-                fail(
-                    window,
+                window.fail(
                     f"{window.model.name(param)} got its gradient after the closing backward, so "
                     "it is not weighted with the rest. Leave gradients in .grad until the step, "
                     "and give micro.backward(loss) a loss that reaches all that is trained, with "
-                    "no .detach() and second backward in between.",
+                    "no .detach() and second backward in between."
                 )
 
 

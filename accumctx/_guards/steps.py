@@ -12,7 +12,6 @@ from .._passes import Turn
 from .._torch import has_values, local, params_by_id, values_of
 from .._watches import Outsiders, changes
 from .._window import Window
-from .gradients import fail
 
 SKIPPED = (
     "The batch that closes a window was skipped, so the window's other batches made no update. To "
@@ -157,7 +156,7 @@ def check_suspect(window: Window) -> None:
     assert window.suspect is not None
     (param, before), window.suspect = window.suspect, None
     if not torch.allclose(local(param.detach()), before, 0, 0, equal_nan=True):
-        fail(window, _IN_MID_WINDOW)
+        window.fail(_IN_MID_WINDOW)
 
 
 # Steps that do not come
