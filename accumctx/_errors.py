@@ -1,4 +1,4 @@
-"""The package's error and warning, and the argument check that most modules share."""
+"""The package's error and warning, and the wording and checks that modules share."""
 
 import inspect
 import numbers
@@ -8,6 +8,9 @@ UNLESS_STRICT = (
     "To accept starting it again, load by hand with loader.load_state_dict(state, strict=False). "
     "dcp.load and Accelerate's load_state cannot pass that, so before them write "
     "`loader.load_state_dict = functools.partial(loader.load_state_dict, strict=False)`."
+)
+BATCH_NORM_REMEDY = (
+    "Use GroupNorm or LayerNorm, or put those layers in eval() mode, with track_running_stats=True."
 )
 
 
@@ -25,6 +28,10 @@ def warn(message: str) -> None:
     while frame is not None and f"{frame.f_globals.get('__name__')}".startswith("accumctx."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, AccumulationWarning, stacklevel=level)
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def integer(name: str, value: object, minimum: int | None = 1) -> int:

@@ -279,19 +279,15 @@ class _Batches(Iterator[Any]):
         self._run = loader._run
         self._loader: AccumulationLoader[Any] | None = loader  # until it is closed
         self._pass: Pass | None = None  # from the first `next` until it is closed
-        self._busy = False
 
     def __next__(self) -> Any:
         run, loader, pass_ = self._run, self._loader, self._pass
         if loader is None:
             raise StopIteration
-        if self._busy:
-            raise ValueError("This iterator is already executing. Read it from one thread.")
         turn = None if pass_ is None else pass_.turn
         if turn is not None and turn.closing and pass_ is run.training:
             _step.leave_closing_batch(run, turn)  # after an error from it, the pass goes on
         try:
-            self._busy = True
             if pass_ is None:
                 pass_ = self._pass = run.open_pass(loader._source, loader._rule, loader._count)
             turn = pass_.advance(run.global_step, run.peers)
@@ -305,8 +301,6 @@ class _Batches(Iterator[Any]):
         except BaseException:
             self.close()
             raise
-        finally:
-            self._busy = False
         batch = pass_.feed.batch
         if type(batch) is Failure:
             del self  # or the traceback would keep open a pass whose `for` loop the error ends

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
+from torch.jit import ScriptModule
 
 from ._distributed import Replicas
 from ._distributed.discovery import find_replicas
 from ._distributed.peers import Peers
 from ._distributed.ranks import Occasion
-from ._norms import may_keep_statistics
-from ._torch import Seeds, grad_of
+from ._torch import BatchNorm, RunningNorm, grad_of
 
 Part = nn.Module | Tensor
 
@@ -64,7 +64,6 @@ class Model:
         self.params: list[Tensor] = []
         self.norms: list[Any] = []  # the layers that may keep running statistics
         self.replicas = Replicas()
-        self.seeds = Seeds()
         self.refresh(is_first=True)
         self.history = History()
         # Gradients that the loop has made beforehand, as for a captured step, keep their memory.
@@ -157,3 +156,27 @@ class Model:
                 stack.extend(reversed(module._modules.values()))
         params.update(self._loose)
         return modules, params
+
+
+def may_keep_statistics(layer: nn.Module) -> bool:
+    """Whether `layer` is a BatchNorm or an InstanceNorm."""
+    if isinstance(layer, ScriptModule):  # it has lost its class, but not its attributes or name
+        return hasattr(layer, "running_mean") or "BatchNorm" in str(layer.original_name)
+    return isinstance(layer, RunningNorm)
+
+
+def batch_norms(model: nn.Module, *, across_ranks_only: bool = False) -> dict[str, nn.Module]:
+    """The layers that normalise with the statistics of whatever batch they are given, by name."""
+    return {
+        name or type(layer).__name__: layer
+        for name, layer in model.named_modules()
+        if uses_batch_statistics(layer)
+        and not (across_ranks_only and isinstance(layer, nn.SyncBatchNorm))
+    }
+
+
+def uses_batch_statistics(layer: Any) -> bool:
+    is_scripted = isinstance(layer, ScriptModule) and "BatchNorm" in str(layer.original_name)
+    if not (is_scripted or isinstance(layer, BatchNorm)):
+        return False
+    return layer.training or getattr(layer, "running_mean", None) is None

@@ -272,7 +272,7 @@ class Run:
             of_outsiders = steps.judge_unreported_step(self.outsiders, self.windows.values())
             complaint = of_outsiders or complaint
         if model.grads():
-            is_shared = gradients.check_other_loaders(model, self.other_loaders_windows())
+            is_shared = gradients.check_other_loaders(model, self._other_loaders_windows())
             # What a backward between two blocks has left stays, for the block to zero, or for
             # its backward to refuse. All else is what the last window has left.
             if is_shared or all(param.grad is None for param in last.emptied):
@@ -287,7 +287,7 @@ class Run:
             self.advice.check_batch_norm(model, one_batch=turn.closing)
         return window
 
-    def other_loaders_windows(self) -> list[tuple[Window, Turn | None]]:
+    def _other_loaders_windows(self) -> list[tuple[Window, Turn | None]]:
         """Each with its loader's current batch, or with None if that loop is not running."""
         return [
             (window, run.training.turn if run.training and run.training.running else None)

@@ -93,7 +93,6 @@ def windows_to_step(run: Run, turn: Turn | None, params: dict[int, Tensor]) -> l
     resting = list(run.windows.values()) if len(run.windows) > 1 and not ready else []
     for param in map(params.__getitem__, outside):
         if param.grad is not None and any(id(param) in w.model.held for w in resting):
-            steps.check_no_other_loader_owns(param, run.other_loaders_windows())
             param.grad = None
         steps.check_has_no_gradient(param, ready)
     return ready

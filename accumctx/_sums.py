@@ -2,14 +2,17 @@
 
 import sys
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._torch import HALVES, storage_users
+from ._torch import HALVES
 
 LONG_WINDOW = 32  # backwards; a bf16 sum of this many is about 0.6% off
 _SHORTEST_RUN = 16
+_SOLE_USER = 2  # of a storage: the gradient, and the object through which we ask
+storage_users: Any = getattr(torch._C, "_storage_Use_Count", None)  # not in all older builds
 
 
 class OuterSums:
@@ -64,9 +67,6 @@ def own_new_gradients(unreached: list[Tensor], premade: Mapping[Tensor, Tensor])
             if copies_all or storage_users(grad.untyped_storage()._cdata) > _SOLE_USER:
                 param.grad = grad.clone()
     return left
-
-
-_SOLE_USER = 2  # the gradient, and the object through which we ask
 
 
 def fill_premade(premade: Mapping[Tensor, Tensor]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._denominators import Count, Over
-from ._norms import BATCH_NORM_REMEDY
+from ._errors import BATCH_NORM_REMEDY
 
 
 class Refusal(enum.IntEnum):

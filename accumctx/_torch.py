@@ -28,7 +28,6 @@ BatchNorm: Any = nn.BatchNorm1d.__base__
 RunningNorm: Any = BatchNorm.__base__  # with InstanceNorm: the layers that may keep statistics
 
 _engine = getattr(torch.autograd.Variable, "_execution_engine", None)
-storage_users: Any = getattr(torch._C, "_storage_Use_Count", None)  # not in all older builds
 _autograd_log = logging.getLogger("torch.autograd.graph")
 
 # Every batch maps these over all of a model, which a function in Python would make slow.
@@ -95,27 +94,6 @@ def backward(loss: Tensor, seed: Tensor, retain_graph: bool, inputs: tuple[Tenso
         _engine.run_backward(
             (loss,), (seed,), retain_graph, create_graph, inputs, allow_unreachable, accumulate_grad
         )
-
-
-class Seeds:
-    """Makes the scalars from which backwards start. Making one is a tenth of a small backward."""
-
-    _key: tuple[float, torch.dtype, int] | None = None
-    _seed: Tensor
-    _storage: int
-    _users: int  # of that storage, when only we held it
-
-    def like(self, loss: Tensor, value: float) -> Tensor:
-        key = value, loss.dtype, loss.get_device()
-        # The last one may now be the `.grad` of a scalar that was simply added to the loss, or a
-        # hook may have changed it in place.
-        if key != self._key or self._seed._version or storage_users(self._storage) != self._users:
-            self._key, self._seed = None, torch.full_like(loss, value)
-            if storage_users is not None and type(loss) is Tensor:
-                self._storage = self._seed.untyped_storage()._cdata
-                self._users = storage_users(self._storage)
-                self._key = key
-        return self._seed
 
 
 def nodes_of(*tensors: Tensor) -> list[Any]:

@@ -157,10 +157,10 @@ class Window:
         seed = None
         if isinstance(weight, Tensor):
             if not self.lost and self._divisor:
-                seed = torch.full_like(loss, self.scale / self._divisor) * weight
+                seed = loss.new_full((), self.scale / self._divisor) * weight
         elif weight and not self.lost:
             share = weight if self.reduction == "mean" else 1.0
-            seed = model.seeds.like(loss, self.scale * share / self._divisor)
+            seed = loss.new_full((), self.scale * share / self._divisor)
         elif term.hands_on and not self.lost:
             seed = torch.ones_like(loss)
             self.give_back_sums(replicas.fsdp.leaves() if replicas.fsdp else ())  # for it to reduce

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import AccumulationError
-from .._norms import BATCH_NORM_REMEDY, listed
+from .._errors import BATCH_NORM_REMEDY, AccumulationError, listed
 from .._tally import MESSAGES, Refusal
 from .trials import Gradient, Trial, model_in_float64
 
@@ -87,7 +86,11 @@ def explain(trial: Trial, tolerance: float) -> tuple[dict[str, str], str]:
 
     seen = trial.observe()
     if _change_with_seed(trial, 1) > tolerance:
-        causes["randomness"] = _on_randomness([*seen.random_layers])
+        causes["randomness"] = (
+            "Random draws fall differently on each split. The run is statistically the same, and "
+            "nothing needs fixing; to compare curves exactly, set dropout to 0, and draw any noise "
+            'of your own as in the recipe "The same noise at any split".'
+        )
     trial = replace(trial, pin_randomness=True)
     draws_are_pinned, error = _change_with_seed(trial, 1) <= tolerance, split_error(trial)
 
@@ -120,19 +123,6 @@ def explain(trial: Trial, tolerance: float) -> tuple[dict[str, str], str]:
     return causes, (
         "This cannot be explained by a known cause. It goes away if buffers are reset before each "
         "micro-batch, so look for a layer that learns in its forward, such as spectral norm."
-    )
-
-
-def _on_randomness(drawn_in: list[str]) -> str:
-    """`drawn_in` names layers, or is "" for loss_fn. Python's and NumPy's draws are not seen."""
-    layers, remedies = [name for name in drawn_in if name], []
-    if layers:
-        remedies.append(f"set dropout to 0 ({listed(layers)})")
-    if "" in drawn_in or not layers:
-        remedies.append('draw the noise of loss_fn as in the recipe "The same noise at any split"')
-    return (
-        "Random draws fall differently on each split. The run is statistically the same, and "
-        f"nothing needs fixing; to compare curves exactly, {', and '.join(remedies)}."
     )
 
 

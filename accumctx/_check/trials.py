@@ -23,7 +23,7 @@ from .._arguments import as_weight
 from .._block import accumulate
 from .._errors import AccumulationWarning
 from .._loader import wrap
-from .._norms import batch_norms
+from .._model import batch_norms
 from .._snapshots import SavedValues, writable
 from .._torch import BatchNorm, leaves_of, uncompiled
 
@@ -81,7 +81,6 @@ class Trial:
         """Watch a forward of the big batch."""
         observer = Observer()
         with self._conditions() as compute, observer:
-            observer.follow(self.model)
             compute(self.collate_fn(self.samples))
             observer.batch_norms = batch_norms(self.model)  # only now, as loss_fn may call train()
         return observer
@@ -212,29 +211,15 @@ def doubled(tensors: Any) -> Any:
 
 
 class Observer(TorchDispatchMode):
-    """Notes a run's dtypes and draws. `pin` makes draws constant; `widen` computes in float64."""
+    """Notes a run's dtypes. `pin` makes draws constant; `widen` computes in float64."""
 
     supports_higher_order_operators = True  # such as flex_attention
 
     def __init__(self, *, pin: bool = False, widen: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.dtypes: set[torch.dtype] = set()
-        self.random_layers: dict[str, None] = {}  # a set that keeps its order
         self.batch_norms: dict[str, nn.Module] = {}  # those that used the batch's own statistics
         self._pin, self._widen = pin, widen
-        self._running = [""]  # the names of the layers that are running, innermost last
-
-    def follow(self, model: nn.Module) -> None:
-        """Put each draw down to the layer that makes it, or to "" outside any."""
-        names = {layer: name or type(layer).__name__ for name, layer in model.named_modules()}
-
-        def leave(*_: Any) -> None:
-            self._running.pop()
-
-        for layer in names:
-            if not isinstance(layer, torch.jit.ScriptModule):  # it takes no hooks
-                layer.register_forward_pre_hook(lambda layer, _: self._running.append(names[layer]))
-                layer.register_forward_hook(leave)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = dict(kwargs or {}), op.__name__
@@ -252,8 +237,6 @@ class Observer(TorchDispatchMode):
             if is_random and self._pin:
                 args, kwargs = (), named | {rate: 0.0}
         result = op(*args, **kwargs)
-        if is_random:
-            self.random_layers[self._running[-1]] = None
         if isinstance(result, Tensor):
             self.dtypes.add(result.dtype)
             if is_random and self._pin:

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from .._arguments import as_chunk_result
 from .._batches import owned
-from .._model import Model
-from .._norms import uses_batch_statistics
+from .._model import Model, uses_batch_statistics
 from .._randomness import SavedGenerators
 from .._snapshots import leaving_no_trace
 from .._tally import Refusal

@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from .._batches import arrays_in
-from .._errors import warn
-from .._model import Model
-from .._norms import BATCH_NORM_REMEDY, batch_norms, listed
+from .._errors import BATCH_NORM_REMEDY, listed, warn
+from .._model import Model, batch_norms
 from .._passes import Turn
 from .._torch import leaves_of
 from .._window import Window

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import AccumulationError
-from .._passes import Turn
 from .._torch import has_values, local, params_by_id, values_of
 from .._watches import Outsiders, changes
 from .._window import Window
@@ -72,11 +71,6 @@ def check_has_no_gradient(param: Tensor, ready: list[Window]) -> None:
     if param.grad is not None and has_values(param.grad):
         outside = _OUTSIDE.format(shape=tuple(param.shape))
         raise AccumulationError(outside if ready else _NOT_THIS_LOADERS)
-
-
-def check_no_other_loader_owns(param: Tensor, others: list[tuple[Window, Turn | None]]) -> None:
-    if any(id(param) in window.made_gradients() for window, _ in others):
-        raise AccumulationError(_NOT_THIS_LOADERS)
 
 
 def check_outsiders(outsiders: Outsiders, params: dict[int, Tensor]) -> None:

@@ -80,15 +80,6 @@ def test_backward_leaves_out_only_what_torchs_own_does_for_logs_and_context_vari
     assert leaf.grad == 14
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="it may not count a storage's users")
-def test_a_seed_is_reused_until_something_shares_its_memory():
-    seeds, loss = _torch.Seeds(), torch.zeros(())
-    first = seeds.like(loss, 0.5)
-    assert seeds.like(loss, 0.5) is first
-    alias = first.detach()
-    assert seeds.like(loss, 0.5).data_ptr() != alias.data_ptr()
-
-
 def test_rescale_does_not_round_its_factor():
     values = torch.randn(100_000).bfloat16()
     _torch.rescale([scaled := values.clone()], 1.003)
@@ -337,7 +328,7 @@ def test_the_functions_that_only_hand_their_inputs_on():
     assert nn.parallel.distributed._DDPSink._backward_cls.__name__ in _graph._HANDS_ON
 
 
-@pytest.mark.skipif(_torch.storage_users is None, reason="it does not count a storage's users")
+@pytest.mark.skipif(_sums.storage_users is None, reason="it does not count a storage's users")
 def test_a_gradient_is_copied_only_if_its_memory_has_another_user(monkeypatch):
     assert importlib.util.find_spec("torch._inductor.cudagraph_trees") is not None
     monkeypatch.delitem(sys.modules, "torch._inductor.cudagraph_trees", raising=False)

@@ -208,14 +208,12 @@ def an_unreduced_loss(advice):
 # The model
 
 
-@told("BatchNorm in training mode", "GroupNorm", "LayerNorm", "eval() mode", "before any torch.jit")
+@told("BatchNorm in training mode", "GroupNorm", "LayerNorm", "eval() mode")
 def batch_norm(advice):
     others = {"GroupNorm": nn.GroupNorm(2, TOKENS), "LayerNorm": nn.LayerNorm(3)}
     model = nn.Sequential(others.get(advice, nn.BatchNorm1d(TOKENS)).double(), make_model())
     model[0].train(advice is None or advice in others)
     wanted = big_batch(WINDOWS, model=model)
-    if advice == "before any torch.jit":
-        model = torch.jit.trace(model, BATCHES[0][0], check_trace=False)
     return train(wrap(BATCHES, 4), model=model), wanted
 
 

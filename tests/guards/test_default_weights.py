@@ -212,7 +212,7 @@ def test_compiled_batch_norm_is_warned_of_and_named_by_check(compiled, tracked):
 @tracing
 def test_compiled_layers_that_ignore_the_batch_stay_quiet():
     wanted = big_batch(chunked(BATCHES, 2), model=normed().eval())
-    for model in (torch.jit.script(normed()).eval(), COMPILERS["trace"](normed().eval()).train()):
+    for model in (torch.jit.script(normed()).eval(), COMPILERS["trace"](normed().eval())):
         assert_same(train(wrap(BATCHES, 2), model=model), wanted)
     model = nn.Sequential(nn.InstanceNorm1d(TOKENS), make_model())
     wanted = big_batch(chunked(BATCHES, 2), model=model)

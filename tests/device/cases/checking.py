@@ -59,7 +59,7 @@ def case_buffers_are_restored_in_a_few_kernels():
         saved = SavedValues(model.buffers())
         model(torch.rand(4, 3, device=device()))
         saved.restore()
-    assert len([kernel for kernel in kernels if "_buffers.py" in kernel]) == 4, kernels
+    assert len([kernel for kernel in kernels if "_snapshots.py" in kernel]) == 4, kernels
     assert waits == [], waits
     assert [buffer.tolist() for buffer in model.buffers()] == before
 
