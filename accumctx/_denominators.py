@@ -28,6 +28,7 @@ from ._graph import (
     follow_rows,
     inputs_of,
     is_of_parameters,
+    keeps_anything,
     kind_of,
     reduced_dims,
     saved,
@@ -258,6 +259,11 @@ class Reader:
             divisors = divisors[-1:]  # the mask's sum; what divides that mean is a coefficient
         count = divisors[0] if len(divisors) == 1 else math.prod(divisors)
         if not _is_number(count):
+            if type(count) is Tensor and (
+                not count.is_cpu or count == 1
+            ):  # as `clamp(min=1)` gives
+                is_scored = 0 not in trail.shapes[0] and keeps_anything([edge[0], *trail.passed])
+                count = count * ((count != 1) | is_scored)
             return self._counted(Over.COUNT, count, edge, above)
         if self._is_first and not is_masked:  # a number that is no multiple of a size only scales
             sizes = [samples, *(shape[0] for shape in trail.shapes if shape)]

@@ -87,13 +87,27 @@ def last_factor(loss: Tensor, *, summed: bool = False) -> Any:
     return saved(node, "other") if is_scaled else None
 
 
+def keeps_anything(nodes: list[Any]) -> Any:
+    """Whether the first mask among these nodes lets anything through; True if none is seen."""
+    for node in nodes:
+        if kind_of(node).startswith("NllLoss") and (labels := saved(node, "target")) is not None:
+            return (labels != _signed(node._saved_ignore_index)).any()
+        if kind_of(node) == "Mul" and len(inputs_of((node, 0))) == 1:
+            if isinstance(mask := constant_of(node), Tensor) and mask.dim():
+                return mask.any()
+    return True
+
+
+def _signed(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63  # torch hands -1 back as an unsigned number
+
+
 def reduced_dims(node: Any, rank: int) -> list[int]:
     """The dimensions that a reduction takes from an input of this rank."""
     dims = getattr(node, "_saved_dim", None)
     if not rank or dims is None or dims == ():
         return list(range(rank))
-    signed = [(dim + 2**63) % 2**64 - 2**63 for dim in (dims if type(dims) is tuple else [dims])]
-    return [dim % rank for dim in signed]  # torch hands -1 back as an unsigned number
+    return [_signed(dim) % rank for dim in (dims if type(dims) is tuple else [dims])]
 
 
 class Trail(NamedTuple):

@@ -178,8 +178,8 @@ class Tally:
         if not found:
             return 0.0
         numbers = torch.stack([count for *_, count in found]).tolist()
-        for (reading, place, _), number in zip(found, numbers, strict=True):
-            reading.counts[place] = as_count(number)
+        for (reading, place, count), number in zip(found, numbers, strict=True):
+            reading.counts[place] = as_count(number, count)
         return sum(float(r.counts[0]) for r, place, _ in found if not place and not r.number)
 
     def weights_on_device(self) -> list[Tensor]:
@@ -195,9 +195,10 @@ class Tally:
         return merged([first, *(Evidence(each.verdict(), each.signs) for each in further)])
 
 
-def as_count(number: float) -> float:
-    """A loss that is divided by a NaN is NaN, and it is for the step to deal with that."""
-    return abs(number) if math.isfinite(number) else 1.0
+def as_count(count: Count, like: Tensor) -> Count:
+    if isinstance(count, Tensor):
+        return count.to(like.device, like.dtype, non_blocking=True).abs()
+    return abs(count) if math.isfinite(count) else 1.0  # the loss is NaN, which is for the step
 
 
 def _evidence_of(reading: Reading) -> Evidence:

@@ -5,15 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._denominators import (
-    Count,
-    Over,
-    Part,
-    Reader,
-    divides_a_mean_by,
-    has_bare_mean,
-    is_plain_mean,
-)
+from ._denominators import Over, Part, Reader, divides_a_mean_by, has_bare_mean, is_plain_mean
 from ._errors import AccumulationError
 from ._graph import compares_samples
 from ._guards.advice import Advice
@@ -96,7 +88,7 @@ def _combine(parts: list[Part], term: Term, advice: Advice, is_split: bool) -> R
 
 def _complete(reading: Reading, term: Term, window: Window) -> None:
     window.tally.is_plain = False
-    reading.counts = [_as_count(count, term.loss) for count in reading.counts]
+    reading.counts = [as_count(count, term.loss) for count in reading.counts]
     if term.is_first:
         weight = reading.counts[0]
         if not term.samples and reading.over is not Over.COUNT:
@@ -110,16 +102,10 @@ def _complete(reading: Reading, term: Term, window: Window) -> None:
         reading.counts = [term.weight, *reading.counts] if reading.over is not None else [0.0]
 
 
-def _as_count(count: Count, loss: Tensor) -> Count:
-    if isinstance(count, Tensor):
-        return count.to(loss.device, loss.dtype, non_blocking=True).abs()
-    return as_count(count)
-
-
 def _judge_first_loss(term: Term, turn: Turn, parts: list[Part]) -> Refusal:
     """These signs can also come about by chance, which must not stop a run that is under way."""
     edge = term.loss.grad_fn, term.loss.output_nr
-    if turn.closing and not turn.micro_step:
+    if turn.closing and not (turn.micro_step or term.is_unprobed):
         return Refusal.NONE
     if parts and all(over is Over.TOTALS for over, _ in parts):
         return Refusal.NO_MEAN

@@ -62,6 +62,7 @@ class Term:
     samples: int = 0  # 0 if they cannot be counted
     is_called_a_mean: bool = False  # by `reduction=`
     gathered_rows: int = 0  # of all ranks
+    is_unprobed: bool = False  # one of several chunks, of which the probe could say nothing
     reading: Reading | None = None
 
     def has_bare_metric(self) -> bool:

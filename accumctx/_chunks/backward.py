@@ -30,6 +30,7 @@ _TOO_LARGE = (
     "invalid buffer size|unable to find (a valid cudnn algorithm|an engine)|"
     "cudnn_status_not_supported"
 )
+_SECOND_PROBE = 100  # updates; while a policy equals its reference, every cut gives one loss
 _FIRST_WAIT = 32  # batches, before "auto" tries larger chunks again
 
 
@@ -96,9 +97,10 @@ class ChunkedBackward:
         padded = plan + plan[-1:] * (count - len(plan))
         with ExitStack() as hooks:
             self._norms = self._probe = None
+            question = identity_of(self.loss_fn), model.history.global_step >= _SECOND_PROBE
             if self.exact and count > 1:
                 self._norms = NormWatch(window, hooks)
-                if identity_of(self.loss_fn) not in model.history.probed:
+                if question not in model.history.probed:
                     union = plan[0] + plan[1] if len(plan) > 1 else plan[0]
                     batches = [self.cutter.take(batch, rows) for rows in (*padded[:2], union)]
                     self._probe = Probe(self.loss_fn, batches, model)
@@ -116,7 +118,7 @@ class ChunkedBackward:
                     chunk = batch if count == 1 else self.cutter.take(batch, rows)
                     self._add_chunk(term, chunk, number, is_last=number == count - 1)
         if self.exact and count > 1:  # not sooner, as a new attempt forgets the verdict
-            model.history.probed.add(identity_of(self.loss_fn))
+            model.history.probed.add(question)
 
     def _add_chunk(self, term: Term, chunk: Any, number: int, *, is_last: bool) -> None:
         """A function of its own, so that nothing of one chunk is alive during the next."""
@@ -134,6 +136,7 @@ class ChunkedBackward:
         if term.is_padding or self.turn.filler:
             term.weight, term.metrics, self._probe = 0.0, weighed(metrics, 0.0), None
         elif given is None and term.weight:
+            term.is_unprobed = self._probe is not None and not self._probe.results
             weigh(term, self.turn, window, self.advice)
         elif not given and self.turn.counts is not None:  # it leaves out nothing if its sum is 0
             term.is_padding = bool(loss == 0)

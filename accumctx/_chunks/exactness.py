@@ -51,7 +51,7 @@ class Probe:
     """
 
     def __init__(self, loss_fn: Callable[[Any], Any], batches: list[Any], model: Model) -> None:
-        self._results: list[tuple[float, float | None]] = []  # each one's loss and given weight
+        self.results: list[tuple[float, float | None]] = []  # each one's loss and given weight
         self._weights: list[float] = []  # of the real chunks
         # It may fail by taking a gradient of its own, or the union may not fit.
         with leaving_no_trace(model) as start, torch.no_grad(), uncompiled(), suppress(Exception):
@@ -61,20 +61,20 @@ class Probe:
                 loss, weight, _ = as_chunk_result(loss_fn(owned(batch)))
                 results.append((float(whole(loss.detach())), weight))
                 draws_noise |= SavedGenerators(model.devices()) != start.generators
-            self._results = [] if draws_noise else results
+            self.results = [] if draws_noise else results
 
     def finds_fault(self, term: Term) -> bool:
         """Show it the first real chunk, and then the second."""
         self._weights.append(float(term.weight))
-        if not self._results:
+        if not self.results:
             return False
-        (first, _), (second, _), (union, union_weight) = self._results
+        (first, _), (second, _), (union, union_weight) = self.results
         is_coarse = not (term.loss.is_cpu and dtypes_in(term.loss).isdisjoint(HALVES))
         slack = 1e-2 if is_coarse else 1e-4  # also absolute, as a loss may be a difference near 0
         if len(self._weights) == 1:
             real = float(whole(term.loss.detach()))
             if not math.isclose(real, first, rel_tol=slack, abs_tol=slack):
-                self._results = []  # it keeps a generator or some other state of its own
+                self.results = []  # it keeps a generator or some other state of its own
             return False
 
         a, b = self._weights

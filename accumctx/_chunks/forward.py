@@ -52,7 +52,7 @@ class ReplayedForward:
         self._node_numbers: list[range] = []  # of each chunk's graph
         self._first: list[Named] = []  # each chunk's outputs, where they are to be compared
         self._places: list[tuple[int, str]] = []  # the chunk and name of each that has a graph
-        self._conditions = _Conditions(window)
+        self._conditions = _conditions_now(window)
         self._start = Snapshot(window.model)
 
     @property
@@ -177,7 +177,7 @@ class ReplayedForward:
         with leaving_no_trace(self._window.model):
             self._start.restore()
             for number, its_seeds in enumerate(seeds):
-                with self._conditions.restored():
+                with self._conditions():
                     outputs = self._run_chunk(batch, self._plan[number])[1]
                 if self._first:
                     check_same_outputs(self._first[number], outputs)
@@ -210,26 +210,23 @@ class _Gate(torch.autograd.Function):
         return None, None, *ctx.on_backward(grads)
 
 
-class _Conditions:
-    """The contexts around the call, which have ended by the time of its replay."""
-
-    def __init__(self, window: Window) -> None:
-        kinds = {"cpu", "cuda", *(device.type for device in window.model.devices())}
-        self._autocast = {
-            kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-            for kind in kinds
-            if torch.amp.is_autocast_available(kind)
-        }
-        self._caches_casts = torch.is_autocast_cache_enabled()
-        self._default_device = torch.get_default_device()
+def _conditions_now(window: Window) -> Callable[[], Any]:
+    """A context like those around the call, which have ended by the time of its replay."""
+    kinds = {"cpu", "cuda", *(device.type for device in window.model.devices())}
+    dtypes = {
+        kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        for kind in filter(torch.amp.is_autocast_available, kinds)
+    }
+    caches, default_device = torch.is_autocast_cache_enabled(), torch.get_default_device()
 
     @contextmanager
-    def restored(self) -> Iterator[None]:
+    def restored() -> Iterator[None]:
         with torch.enable_grad(), ExitStack() as stack:
-            if self._default_device.type != "cpu":
-                stack.enter_context(self._default_device)
-            for kind, dtype in self._autocast.items():
+            if default_device.type != "cpu":
+                stack.enter_context(default_device)
+            for kind, dtype in dtypes.items():
                 if dtype is not None or torch.is_autocast_enabled(kind):
-                    autocast = torch.autocast(kind, dtype, dtype is not None, self._caches_casts)
-                    stack.enter_context(autocast)
+                    stack.enter_context(torch.autocast(kind, dtype, dtype is not None, caches))
             yield
+
+    return restored

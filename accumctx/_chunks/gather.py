@@ -93,6 +93,9 @@ class Gathers:
         if term.is_first or term.weight_is_given:
             term.weight = (counts[0] if is_counted else self.rows) / self._copies
         term.metrics, term.reading = weighed(term.metrics or {}, 1 / len(real)), None
+        for name, metric in () if term.weight_is_given else term.metrics.items():
+            if metric.weight is None:
+                term.metrics[name] = metric._replace(weight=self.rows)
         if reading is not None and reading.refusal == Refusal.NO_MEAN:
             self._window.refuse(Refusal.NO_MEAN)
 

@@ -59,12 +59,34 @@ def test_a_loss_that_does_not_add_up(loss_fn):
     assert_same(model, big_batch([[BATCH]], mean_of_chunks))
 
 
+def test_in_batch_negatives_are_seen_in_the_graph_where_dropout_blinds_the_probe():
+    def noisy(model, chunk):
+        views = [nn.functional.dropout(model(chunk[0]).squeeze(-1), 0.1) for _ in range(2)]
+        return nn.functional.cross_entropy(views[0] @ views[1].T, torch.arange(len(chunk[0])))
+
+    with pytest.raises(AccumulationError, match="forward_in_chunks"):
+        train_in_chunks(wrap([BATCH]), 4, loss_fn=noisy)
+    assert train_in_chunks(wrap([BATCH]), 4, loss_fn=noisy, exact=False)[1] == [4]
+    assert train_in_chunks(wrap([BATCH]), 8, loss_fn=noisy)[1] == [8]
+
+
+def test_a_second_probe_sees_what_a_policy_that_equalled_its_reference_hid():
+    reference, loader = make_model(), wrap([BATCH] * 101)
+
+    def dpo(model, chunk):
+        return pairs_in_two_halves(lambda x: model(x) - reference(x).detach(), chunk)
+
+    with pytest.raises(AccumulationError, match="do not add up"):
+        train_in_chunks(loader, 4, loss_fn=dpo)
+    assert loader.state.global_step == 101  # a window that is lost counts too
+
+
 def test_a_mean_that_is_called_a_sum():
     with pytest.raises(AccumulationError, match="do not add up"):
         train_in_chunks(wrap([BATCH]), 4, reduction="sum")
 
 
-def test_the_probe_comes_when_a_function_is_first_cut_and_only_then():
+def test_the_probe_comes_when_a_function_is_first_cut_and_not_on_the_next_batches():
     calls, batches = [], [*make_batches(1, 3), *make_batches(2, 8)]
 
     def loss_fn(model, chunk):

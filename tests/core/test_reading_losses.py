@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from accumctx import AccumulationError, AccumulationWarning, accumulate, check, wrap
 from tests.chunks.loops import train_in_chunks
 from tests.support.losses import (
+    CLAMPED,
     CLASSES,
     DATA,
     MAIN,
@@ -22,6 +23,7 @@ from tests.support.losses import (
     count,
     each_sample,
     each_token,
+    few_tokens,
     first_logits,
     fit,
     fused,
@@ -511,3 +513,11 @@ def test_a_metric_beside_a_token_mean_must_say_what_it_is_over(metric, weight):
     assert metric(DATA[:WINDOW]).item() == window_metric(
         token_mean, lambda b: (metric(b), weight(b))
     )
+
+
+@by_name("loss_fn", CLAMPED)
+def test_a_clamped_count_weighs_0_if_nothing_is_scored_and_1_for_one_token(loss_fn):
+    data = few_tokens()
+    assert_same(fit(windows(data=data), loss_fn, tagger()), wanted(loss_fn, data))
+    model, _ = train_in_chunks(wrap(split([WINDOW], data)), 1, model=tagger(), loss_fn=loss_fn)
+    assert_same(model, wanted(loss_fn, data))

@@ -122,3 +122,27 @@ MAIN = {
     "selection": selection_mean,
     "class weights": class_weighted,
 }
+
+
+def clamped(total):
+    """A mean over tokens, with the usual guard against a batch that has none."""
+    return lambda model, batch: total(model, batch) / batch[2].sum().clamp(min=1)
+
+
+CLAMPED = {
+    "mask": clamped(lambda model, batch: (each_token(model, batch) * batch[2]).sum()),
+    "selection": clamped(lambda model, batch: each_token(model, batch)[batch[2]].sum()),
+    "labels": clamped(
+        lambda model, b: F.cross_entropy(model(b[0]).flatten(0, 1), b[3].flatten(), reduction="sum")
+    ),
+}
+
+
+def few_tokens():
+    """Of a window's batches, the first scores nothing and the last one token."""
+    data, rows = tagged(), torch.arange(WINDOW).split(UNEVEN)
+    _, _, scored, labels, *_ = data.tensors
+    for emptied in rows[0], rows[-1]:
+        scored[emptied], labels[emptied] = False, -100
+    scored[WINDOW - 1, 0], labels[WINDOW - 1, 0] = True, 1
+    return data

@@ -9,8 +9,10 @@ from accumctx import AccumulationError, accumulate, wrap
 from tests.support.devices import assert_close, device, host_waits, to_device
 from tests.support.launch import over
 from tests.support.losses import (
+    CLAMPED,
     MAIN,
     UNEVEN,
+    few_tokens,
     fit,
     sample_mean,
     split,
@@ -53,6 +55,13 @@ def case_a_mean_over_nothing_adds_nothing(name, place, scaled):
     model = fit(windows(data), MAIN[name], to_device(tagger()), scaler=scaler, log=(log := []))
     assert_close(model, big_batch(whole(data), MAIN[name], tagger(), log=(big_log := [])))
     assert log[0] == pytest.approx((big_log[0][0], int(data[:12][2].sum())))
+
+
+@over(*CLAMPED)
+def case_a_clamped_count_of_nothing_adds_nothing(name):
+    data = few_tokens()
+    model = fit(windows(data), CLAMPED[name], to_device(tagger()))
+    assert_close(model, big_batch(whole(data), CLAMPED[name], tagger()))
 
 
 def case_two_denominators_are_refused_before_any_update():

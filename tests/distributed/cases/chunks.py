@@ -918,6 +918,18 @@ def case_global_local_and_mixed_losses(kind, terms, weight, rows):
     assert metrics == pytest.approx(log[::2], rel=1e-10), (metrics, log)
 
 
+def case_a_bare_metric_is_over_each_ranks_own_rows_beside_a_global_loss():
+    model, loader = DDP(make_model()), wrap(mine(HANDS)[:1])
+    for batch in loader:
+        with accumulate(model, loader) as micro:
+            loss, own, total = with_gathered(
+                "global", model, batch, lambda fn, x: fn(x), micro.all_gather
+            )
+            micro.backward(loss, metrics={"is mine": mine([1.0, 0.0])})
+    assert 2 * own != total
+    assert micro.window_metrics["is mine"] == pytest.approx(mine([own, total - own]) / total)
+
+
 @over(("global", torch.nan), ("local", 1))
 def case_a_rank_of_weight_0_still_gets_the_others_gradient_for_its_rows(terms, factor):
     def block(micro, model, batch):
