@@ -1,7 +1,5 @@
 """`accumulate` and `MicroBatch`: one model's forward and backward on one batch."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
@@ -63,7 +61,7 @@ def accumulate(
     scaler: GradScaler | None = None,
     sync_every_batch: bool | None = None,
     sum_dtype: torch.dtype | None = None,
-) -> AbstractContextManager[MicroBatch, None]:
+) -> AbstractContextManager["MicroBatch", None]:
     """A block around one micro-batch's forward and backward.
 
     This loop makes the one update that all six samples would make as a single batch:

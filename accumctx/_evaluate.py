@@ -1,8 +1,7 @@
 """`evaluate`: a whole pass's numbers, with no trace left for the training around it."""
 
-from __future__ import annotations
-
 import itertools
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -12,10 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from ._arguments import as_metrics, as_parts, as_weight
 from ._batches import checksum, owned, with_own_containers
 from ._data import END, Failure, Source, loaders, source_for
+from ._data.repeats import sampler_pads
 from ._distributed.fsdp import fsdp_among
 from ._distributed.group import copy_from_first_rank
 from ._distributed.peers import Peers
@@ -25,6 +26,7 @@ from ._loader import AccumulationLoader
 from ._meter import LOSS, results
 from ._metrics import Metric, Sums, add_to, on_host, one_number
 from ._model import Model
+from ._randomness import forked, seed
 from ._snapshots import SavedValues, leaving_no_trace
 from ._torch import world
 
@@ -52,6 +54,8 @@ def evaluate(
         loader: Any iterable, wrapped or not. On several ranks, this rank's share.
         group: The ranks, where neither the model nor the loader reveals them.
     """
+    bar: Any = loader if type(loader).__module__.startswith("tqdm") else None
+    loader = loader if bar is None else bar.iterable  # which shows its repeats and its ranks
     if isinstance(loader, AccumulationLoader):
         source, peers = loader._source, loader._run.peers
     else:
@@ -64,11 +68,15 @@ def evaluate(
     with leaving_no_trace(parts), ExitStack() as undo:
         _switch_to_evaluation(parts, undo)
         evaluators.prepare(undo)
+        if bar is not None:
+            undo.enter_context(bar)
         try:
             for batch, samples in _batches(source, evaluators, share, undo):
                 result = loss_fn(model, batch)
                 if samples is not None:
                     share.add(result, samples)
+                    if bar is not None:
+                        bar.update()
         except Exception:
             evaluators.give_up()
             raise
@@ -146,6 +154,8 @@ class _Evaluators:
     def give_up(self) -> None:
         """Make the other ranks raise where they wait for this one."""
         if self.ranks is not None and not self._has_stopped:
+            if self.meet_in_forward:  # the others may be in a forward, and the vote then aborts
+                traceback.print_exc()
             with suppress(AccumulationError):  # this rank has a better one to raise
                 self._vote(has_batch=False, has_spare=True, has_failed=True)
 
@@ -170,12 +180,24 @@ class _Evaluators:
 
 
 def _batches(
-    source: Source, evaluators: _Evaluators, share: _Share, undo: ExitStack
+    source: Source, evaluators: _Evaluators, share: "_Share", undo: ExitStack
 ) -> Iterator[tuple[Any, int | str | None]]:
     """Each with its samples, or why they cannot be counted. None marks one that counts nothing."""
     loader, spare = source.loader, END
     undo.callback(loaders.restore_randomness, loader, loaders.generator_states(loader))
     undo.enter_context(loaders.at_epochs(loader, loaders.sampler_epochs(loader)))
+    hidden = loaders.read_by(loader, DistributedSampler)
+    may_reach_end = hidden is not None and type(loader) is not itertools.islice
+    if may_reach_end and sampler_pads(hidden, loaders.read_by(loader, BatchSampler)):
+        raise AccumulationError(
+            f"This {type(loader).__name__} hides a DistributedSampler, whose repeats would count "
+            "twice. Pass evaluate() the DataLoader itself, and change its batches in loss_fn."
+        )
+    if evaluators.ranks is not None and loaders.has_default_sampler(loader) and loader.batch_size:
+        with forked():  # so that no shuffle or mask hides that the ranks have the same data
+            seed(0)
+            first = range(min(len(loader.dataset), loader.batch_size))
+            share.first_batch = checksum(loaders.load(loader, [*first])) if first else 0
     reader = source.open()
     undo.callback(source.close, reader)
     reader.check_repeats()
@@ -184,7 +206,6 @@ def _batches(
             raise batch.release()
         if spare is END and batch is not END and evaluators.ranks is not None:
             spare = owned(batch)
-            share.first_batch = checksum(batch) if loaders.has_default_sampler(loader) else 0
         if not evaluators.go_on(has_batch=batch is not END, has_spare=spare is not END):
             return
         if batch is not END and not reader.is_filler:

@@ -1,7 +1,5 @@
 """`wrap` and `AccumulationLoader`: an iterable that knows where its windows end."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Generic, SupportsFloat, SupportsIndex, TypeVar, overload
@@ -31,7 +29,7 @@ def wrap(
     tail: Tail = "step",
     group: ProcessGroup | None = None,
     totals: Callable[[Batch], Mapping[str, SupportsFloat]] | None = None,
-) -> AccumulationLoader[Batch]:
+) -> "AccumulationLoader[Batch]":
     """Give `loader` windows of `steps` micro-batches, and a `GradientState` of its own.
 
     >>> train = wrap(range(5), steps=2)

@@ -1,7 +1,5 @@
 """Adding up named numbers, for windows, meters and `evaluate`. They stay on their device."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections import defaultdict
@@ -26,7 +24,7 @@ class Metric(NamedTuple):
     dtype: torch.dtype  # of what the user gave, and gets back
     kind: str = "mean"
 
-    def as_sum(self, batch_weight: Number) -> Sum:
+    def as_sum(self, batch_weight: Number) -> "Sum":
         """Weight 0 adds nothing, not even a NaN."""
         value: Any = _widened(self.value)
         weight: Any = _widened(batch_weight if self.weight is None else self.weight)
@@ -45,7 +43,7 @@ class Sum(NamedTuple):
     total: Any  # for a mean, of weight * value; else the sum or the extreme
     weight: Any  # 0 if nothing has been added
 
-    def plus(self, other: Sum) -> Sum:
+    def plus(self, other: "Sum") -> "Sum":
         a, b = self.total, other.total
         a, b = (b, a) if isinstance(b, Tensor) else (a, b)
         if self.kind not in ("max", "min"):

@@ -1,7 +1,5 @@
 """One wrapped loader's training: which pass is trained on, and which window a block belongs to."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from typing import Any
@@ -22,7 +20,7 @@ from ._watches import Outsiders
 from ._window import Options, Window
 
 # Every run that has trained, by id. It is a plain dict, which any thread can list in one step.
-RUNS: dict[int, weakref.ref[Run]] = {}
+RUNS: dict[int, weakref.ref["Run"]] = {}
 
 
 class Run:

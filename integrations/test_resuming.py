@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from accumctx import AccumulationError, wrap
+from accumctx import AccumulationError, accumulate, evaluate, wrap
 from tests.support.launch import assert_passes, cases_of, over
 from tests.support.oracle import assert_same, decay, make_loader, make_model, sgd, train_on
 from tests.support.states import consume, resumed, state_after
@@ -128,3 +128,51 @@ def test_a_stream_of_datasets_has_whole_epochs_after_a_resume(reader, stop):
     train = resumed(build(), state_after(build(), stop))
     seen = [row for _ in range(train.state.epoch, 3) for row in consume(train)]
     assert seen == (rows * 3)[{3: 2, 6: 6, None: 6}[stop] :]
+
+
+# An evaluation of the loader that is being trained on
+
+
+class Numbers(IterableDataset):
+    def __iter__(self):
+        return ({"n": n} for n in range(40))
+
+
+def numbers_stream():
+    from datasets import Dataset
+
+    return Dataset.from_dict({"n": list(range(40))}).to_iterable_dataset()
+
+
+def samples_evaluated(train):
+    return evaluate(make_model(), lambda _, b: (0.0, None, {"n": (len(b["n"]), "sum")}), train)["n"]
+
+
+def train_with_an_evaluation(train):
+    """Returns the samples that were trained on, and the state after the third update."""
+    model, seen, state = torch.nn.Linear(1, 1), [], None
+    for batch in train:
+        with accumulate(model, train) as micro:
+            micro.backward(model(batch["n"].float()[:, None]).mean())
+            micro.step(sgd(model))
+        seen += batch["n"].tolist()
+        if micro.sync_gradients and train.state.global_step == 1:
+            assert samples_evaluated(train) == 40
+        if micro.sync_gradients and train.state.global_step == 3:
+            state = train.state_dict()
+    return seen, state
+
+
+def test_an_evaluation_does_not_end_the_pass_of_a_prepared_stream():
+    accelerator = prepared("plain", True)[0]
+    train = wrap(accelerator.prepare(DataLoader(Numbers(), 4)), 2)
+    assert train_with_an_evaluation(train)[0] == list(range(40))
+
+
+@pytest.mark.parametrize("make", [numbers_stream, lambda: list(Numbers())])
+def test_an_evaluation_neither_spoils_a_stateful_loaders_place_nor_starts_from_it(make):
+    state = train_with_an_evaluation(wrap(StatefulDataLoader(make(), 4), 2))[1]
+    train = wrap(StatefulDataLoader(make(), 4), 2)
+    train.load_state_dict(state)
+    assert samples_evaluated(train) == 40
+    assert train_with_an_evaluation(train)[0] == list(range(24, 40))

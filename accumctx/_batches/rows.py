@@ -1,7 +1,5 @@
 """Where a batch keeps its rows, so that it can be cut along them."""
 
-from __future__ import annotations
-
 import enum
 from typing import Any, NamedTuple
 
@@ -19,7 +17,7 @@ class Layout(NamedTuple):
     """One reading of a batch, or of a part of it."""
 
     # The fields that have rows, by key. None: the thing itself is indexed by row.
-    fields: dict[Any, Layout] | None = None
+    fields: dict[Any, "Layout"] | None = None
     is_doubtful: bool = False  # it holds only if nothing else does
     ambiguous_at: str | None = None  # the name of a list that reads both ways with these rows
 

@@ -3,8 +3,6 @@
 They rest on torch's private dispatch modes and pytrees.
 """
 
-from __future__ import annotations
-
 import copy
 import warnings
 from collections import OrderedDict
@@ -77,7 +75,7 @@ class Trial:
                     weights.append(float(micro._weight or 0))
             return self._gradient(), weights
 
-    def observe(self) -> Observer:
+    def observe(self) -> "Observer":
         """Watch a forward of the big batch."""
         observer = Observer()
         with self._conditions() as compute, observer:

@@ -155,13 +155,6 @@ def _restorable(
     if PlannedSource.kind in (saved_kind, source.kind):
         if reason := _difference(place["source"], source.identity()):
             return _start_again(point, reason, strict)
-        if any(earlier is not None for earlier, _ in point.carried):
-            warn(  # its state holds nothing of the split, so a change cannot be detected
-                "This state's unfinished window has micro-batches left from an earlier pass, which "
-                "were saved as a count. If the WindowSampler's batch_size, lengths, max_tokens or "
-                "ranks have changed, other samples are replayed for that one update. Resume with "
-                "the same ones, or save at a window's end: `if micro.every(n):`."
-            )
         return point
 
     if not point.is_in_mid_pass():

@@ -17,6 +17,7 @@ RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRa
 _MAX_NESTED_SAMPLERS = 4  # the limit also ends reference cycles
 _MAX_HOPS = 6  # from an iterator to the sampler behind it
 _MAX_ZIPPED = 16  # a longer tuple holds data, not iterators
+_OF_A_PASS = ("_stop_iteration", "end_of_dataloader", "remainder", "_state_dict")
 _PASS_COUNTERS = ("iteration", "_num_iter_calls")  # Accelerate's and Fabric's
 
 
@@ -114,6 +115,25 @@ def has_default_sampler(loader: Any) -> bool:
     return is_default and issubclass(type(loader), DataLoader)  # a stand-in may share batches out
 
 
+def load(loader: DataLoader[Any], indices: Sequence[Any]) -> Any:
+    """The batch that a map-style DataLoader would make of these samples."""
+    batching: dict[str, Any] = {"batch_sampler": [indices]}
+    if loader.batch_sampler is None:  # the dataset takes a list of indices
+        batching = {"sampler": [indices], "batch_size": None}
+    for name in ("collate_fn", "pin_memory", "worker_init_fn", "multiprocessing_context"):
+        batching[name] = getattr(loader, name)
+    # A dataset may open its files in a worker, where they must not be open already.
+    (batch,) = DataLoader(loader.dataset, num_workers=min(1, loader.num_workers), **batching)
+    return batch
+
+
+def fields_of_its_pass(loader: Any) -> list[tuple[Any, str, Any]]:
+    """What Accelerate's loaders and the streams of `datasets` keep of a pass on themselves."""
+    owners = loader, getattr(innermost(loader), "dataset", None)
+    tables = [getattr(owner, "__dict__", {}) for owner in owners]
+    return [(table, name, table[name]) for table in tables for name in _OF_A_PASS if name in table]
+
+
 def drop_early_iterator(loader: Any) -> None:
     """Accelerate makes torchdata's loader start a pass as it is built. Let go of that pass.
 
@@ -150,23 +170,23 @@ def sampler_chain(owner: Any) -> list[Any]:
     return found
 
 
-def reads_from(loader: Any, kind: type) -> bool:
-    """Whether this generator, `map`, `zip` or the like reads from a sampler of this kind.
+def read_by(loader: Any, kind: type) -> Any:
+    """A sampler of this kind from which this generator, `map`, `zip` or the like reads, or None.
 
     One that a generator reads from a global or from an object's attribute is missed.
     """
     nodes = [loader] if isinstance(loader, Iterator) else []
     for _ in range(_MAX_HOPS):
         nodes = list({id(each): each for node in nodes for each in _links(node)}.values())
-        if any(issubclass(type(node), kind) for node in nodes):
-            return True
-    return False
+        if found := [node for node in nodes if issubclass(type(node), kind)]:
+            return found[0]
+    return None
 
 
 def _links(node: Any) -> list[Any]:
     """What `node` may be reading from. Its type is asked, as a dead proxy refuses `isinstance`."""
     kind = type(node)
-    if issubclass(kind, DataLoader):
+    if issubclass(kind, (DataLoader, BatchSampler)):
         return samplers(node)
     if issubclass(kind, Iterator):
         return [*gc.get_referents(node), *getattr(node, "__dict__", {}).values()]

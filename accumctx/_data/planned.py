@@ -143,7 +143,7 @@ def window_sampler_of(loader: Any) -> WindowSampler | None:
                     "Build the DataLoader with in_order=True."
                 )
             return sampler
-    if loaders.reads_from(loader, WindowSampler):
+    if loaders.read_by(loader, WindowSampler) is not None:
         raise AccumulationError(
             f"This {type(loader).__name__} reads from a WindowSampler that wrap() cannot follow, "
             "so its windows would be ignored and its order would never change. Wrap the DataLoader "

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from .. import _randomness
 from .._batches import fields_of, rebuilt
@@ -36,22 +36,8 @@ class Repeats:
 
     def cut(self, batch: Any, real: Sequence[Any]) -> Any:
         """The batch that the loader would make of these samples."""
-        inner = loaders.innermost(self.loader)
-        batching: dict[str, Any] = {"batch_sampler": [real]}
-        if inner.batch_sampler is None:  # the dataset takes a list of indices
-            batching = {"sampler": [real], "batch_size": None}
-        once = DataLoader(
-            inner.dataset,
-            collate_fn=inner.collate_fn,
-            pin_memory=inner.pin_memory,
-            # A dataset may open its files in a worker, where they must not be open already.
-            num_workers=min(1, inner.num_workers),
-            worker_init_fn=inner.worker_init_fn,
-            multiprocessing_context=inner.multiprocessing_context,
-            **batching,
-        )
         with _randomness.forked():
-            (batch,) = once
+            batch = loaders.load(inner := loaders.innermost(self.loader), real)
         fields = {} if inner is self.loader else vars(self.loader)
         device = fields.get("device") or fields.get("_device")  # Accelerate's and Fabric's
         return batch if device is None else _moved(batch, device)
@@ -71,7 +57,7 @@ def repeats_in(loader: Any, resumed: dict[str, Any] | None) -> Repeats | None:
                 if is_outermost and _shows_its_last_batch(loader, holder):
                     return _Sharded(loader, sampler)
                 return Repeats(loader, _ACCELERATE_REMEDY)
-            if isinstance(sampler, DistributedSampler) and _sampler_pads(sampler, chain[0]):
+            if isinstance(sampler, DistributedSampler) and sampler_pads(sampler, chain[0]):
                 is_plain = depth == 0 or (depth == 1 and loaders.cuts_equal_batches(chain[0]))
                 is_plain = is_plain and loaders.yields_what_it_collates(loader)
                 if is_plain and _shows_its_last_batch(loader, holder):
@@ -94,7 +80,7 @@ def _shows_its_last_batch(loader: Any, holder: Any) -> bool:
     return is_followed and loaders.working_length(loader) is not None
 
 
-def _sampler_pads(sampler: Any, batches: Any) -> bool:
+def sampler_pads(sampler: Any, batches: Any) -> bool:
     samples = loaders.working_length(getattr(sampler, "dataset", None))
     repeats = 0 if samples is None else getattr(sampler, "total_size", 0) - samples
     if not 0 < repeats < sampler.num_replicas:  # a subclass that adds more does so on purpose

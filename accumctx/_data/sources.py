@@ -31,7 +31,7 @@ class Source:
         collates = is_data_loader and getattr(loader, "collate_fn", None) is default_collate
         self.stacks_samples = collates and loaders.yields_what_it_collates(loader)  # in every field
         self._fetches_in_order = is_data_loader and loaders.is_map_style(loader) and loader.in_order
-        self._open_readers: set[Reader] = set()
+        self._open_readers: dict[Reader, list[Any]] = {}  # with an outer pass's fields to put back
         # An iterator that a pass left, and the batch that was read ahead from it; see `close`.
         self._left_over: tuple[Any, list[Any]] = None, []
         self._filler = END
@@ -86,6 +86,7 @@ class Source:
     def open(self, position: Position = AFRESH) -> Reader:
         """Start a pass."""
         (iterator, batches), self._left_over = self._left_over, (None, [])
+        outer_fields = loaders.fields_of_its_pass(self.loader) if self._open_readers else []
         if position.begun and world()[1] > 1:
             self._fetch_filler()
         repeats = repeats_in(self.loader, position.source_state if position.begun else None)
@@ -100,7 +101,7 @@ class Source:
         reader.leave_out(repeats)
         for earlier in list(self._open_readers):  # one atomic copy, as threads may open others
             earlier.iterator_reused |= earlier.iterator is reader.iterator
-        self._open_readers.add(reader)
+        self._open_readers[reader] = outer_fields
         return reader
 
     def _open(self, position: Position) -> Reader:
@@ -136,7 +137,8 @@ class Source:
 
     def close(self, reader: Reader) -> None:
         """The loop over `reader` has ended or been left."""
-        self._open_readers.discard(reader)
+        for table, name, value in self._open_readers.pop(reader, ()):
+            table[name] = value
         # The next loop goes on where this one stopped, so it needs the batch that was read ahead:
         #     train = wrap((batch for batch in batches), steps=4)
         #     for batch in train: break
@@ -211,7 +213,7 @@ class StreamSource(Source):
         self._goes_on = isinstance(loader, Iterator) and not self._rewinds(loader)
         # A shuffle repeats only under the randomness that drew it. But so would the first batch of
         # a generator that draws each one at random, and that has no place to be read up to.
-        self._may_shuffle = not self._goes_on or loaders.reads_from(loader, Sampler)
+        self._may_shuffle = not self._goes_on or loaders.read_by(loader, Sampler) is not None
         self._so_far: SourceState | None = None  # of an iterator that goes on, once it is read
 
     def serves_every_rank(self) -> bool:

@@ -174,7 +174,9 @@ def state_omits_order(loader: Any) -> bool:
 
 
 def forget_loaded_place(loader: Any) -> None:
-    """A stream of `datasets` starts each pass at a loaded place, until its epoch changes."""
+    """A stream of `datasets` starts each pass at a loaded place, and torchdata the next one."""
+    if hasattr(loader, "next_iter_state"):
+        loader.next_iter_state = None
     dataset: Any = loader.dataset if isinstance(loader, DataLoader) else loader
     for each in (dataset, *getattr(dataset, "__dict__", {}).values()):
         if "_starting_state_dict" in getattr(each, "__dict__", ()):

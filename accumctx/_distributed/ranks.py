@@ -1,7 +1,5 @@
 """The data-parallel ranks, and the one small collective through which they talk."""
 
-from __future__ import annotations
-
 import enum
 import itertools
 import pickle
@@ -59,7 +57,7 @@ class Ranks:
         self.prefer(device)
 
     @classmethod
-    def of_group(cls, group: Any, device: torch.device | None = None) -> Ranks:
+    def of_group(cls, group: Any, device: torch.device | None = None) -> "Ranks":
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise TypeError(
                 f"group must be a process group that this rank belongs to, got {group!r}. "

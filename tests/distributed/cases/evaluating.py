@@ -1,5 +1,6 @@
 """`evaluate`, meters and the kinds of metric on several ranks."""
 
+import io
 import itertools
 import warnings
 
@@ -8,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader, DistributedSampler, Subset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, default_collate
+from tqdm import tqdm
 
 from accumctx import AccumulationError, Meter, WindowSampler, accumulate, evaluate, wrap
 from tests.support.evaluating import assert_is_whole_set, scored
@@ -50,6 +52,38 @@ def case_each_sample_counts_once(wrapper, kind):
         dist.all_gather_object(losses := [None] * dist.get_world_size(), found["loss"])
         assert len(set(losses)) == 1
         assert_is_whole_set(found, make_model(), DATA, in_order=False)
+
+
+def case_ranks_that_shuffle_the_whole_set_by_their_own_seeds_count_it_once():
+    def masked_at_random(samples):
+        return [*default_collate(samples), torch.rand(len(samples))]
+
+    model = DDP(make_model())
+    torch.manual_seed(dist.get_rank())
+    loader = DataLoader(DATA, 2, shuffle=True, collate_fn=masked_at_random)
+    found = evaluate(model, lambda model, batch: scored(model, batch[:3]), loader)
+    assert_is_whole_set(found, make_model(), DATA, in_order=False)
+
+
+@over("sampler", "windows", "all of it on each rank")
+def case_a_progress_bar_hides_nothing_and_moves(kind):
+    bar = tqdm(LOADERS[kind](2), file=io.StringIO())
+    found = evaluate(DDP(make_model()), scored, bar)
+    assert_is_whole_set(found, make_model(), DATA, in_order=False)
+    assert 0 < bar.n <= bar.total
+
+
+def case_a_generator_that_hides_repeats_is_refused():
+    model, loader = DDP(make_model()), LOADERS["sampler"](2)
+    for hiding in (batch for batch in loader), map(list, loader):
+        with pytest.raises(
+            AccumulationError, match="hides a DistributedSampler.*DataLoader itself"
+        ):
+            evaluate(model, scored, hiding)
+    assert (
+        len(evaluate(model, scored, itertools.islice(loader, 1))["rows"])
+        == 2 * dist.get_world_size()
+    )
 
 
 def case_a_collate_function_that_leaves_no_row_to_cut_off():
