@@ -62,11 +62,10 @@ def as_weight(weight: Any) -> float:
             "big batch's. If it is a second loss, add the two up. If the loss is divided by it, "
             "divide by weight.detach() and pass that."
         )
-    value = weight.item() if type(weight) is Tensor and not weight.ndim else weight
-    number = float(value if type(value) in (int, float) else one_number("weight", value))
+    number = float(weight if type(weight) in (int, float) else one_number("weight", weight))
     if not 0 <= number < math.inf:
         raise ValueError(
-            f"weight must be finite and 0 or more, got {value!r}. Pass the count that the loss "
+            f"weight must be finite and 0 or more, got {number:g}. Pass the count that the loss "
             "was averaged over, or weight=0 to skip this batch."
         )
     return number

@@ -43,10 +43,6 @@ Kind = Literal["sum", "max", "min"]
 _DEFAULT_OPTIONS = Options()
 _NO_NAMES: frozenset[str] = frozenset()
 _outside_graphs: Any = torch.compiler.disable
-_NOT_ENTERED = (
-    "This block has not been entered, so it has no batch. Write "
-    "`with accumulate(model, loader) as micro:`."
-)
 _STALE = (
     "The loader has moved on from this MicroBatch's batch, so it would act on the wrong window. "
     "Finish with a micro-batch before taking the next batch; to prefetch, put wrap() outside the "
@@ -182,15 +178,16 @@ class MicroBatch:
 
     @property
     def _entered(self) -> tuple[Turn, Window]:
-        if self._place is None:
-            raise AccumulationError(_NOT_ENTERED)
-        return self._place[1:]
+        return (self._place or self._current())[1:]  # which raises
 
     def _current(self, inside_for: str = "") -> tuple[Pass, Turn, Window]:
         """Its place, if the loader is still there. Some methods must come inside the block too."""
         place = self._place
         if place is None:
-            raise AccumulationError(_NOT_ENTERED)
+            raise AccumulationError(
+                "This block has not been entered, so it has no batch. Write "
+                "`with accumulate(model, loader) as micro:`."
+            )
         if self._run.training is not place[0] or place[0].turn is not place[1]:
             raise AccumulationError(_STALE)
         if inside_for and not self._is_inside:

@@ -247,7 +247,8 @@ class _Share:
         for name, each in rows.items():
             self.rows.setdefault(name, []).append(_copied_to_host(name, each))
             # A number on the rows' device, so that reading the sums waits for that copy.
-            mark = each.new_zeros((), dtype=torch.float32) if _is_on_device(each) else 0.0
+            is_on_device = isinstance(each, Tensor) and not each.is_cpu
+            mark = each.new_zeros((), dtype=torch.float32) if is_on_device else 0.0
             metrics[name] = Metric(mark, None, torch.float32, "cat")
         metrics[LOSS] = Metric(one_number("loss", loss), None, torch.float32)
         add_to(self.sums, {name: metric.as_sum(weight) for name, metric in metrics.items()})
@@ -256,10 +257,6 @@ class _Share:
 
 def _is_cat(metric: Any) -> bool:
     return isinstance(metric, tuple) and [*map(type, metric[1:])] == [str] and metric[1] == "cat"
-
-
-def _is_on_device(rows: Any) -> bool:
-    return isinstance(rows, Tensor) and not rows.is_cpu
 
 
 def _copied_to_host(name: str, rows: Any) -> Tensor | list[Any]:

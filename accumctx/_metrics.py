@@ -107,6 +107,8 @@ def weighed(metrics: Mapping[str, Metric], factor: float) -> dict[str, Metric]:
 
 def one_number(what: str, value: Any) -> float | Tensor:
     """A float, unless reading it would make the host wait for a device."""
+    if type(value) is Tensor and value.is_cpu and not value.ndim:  # the usual case, in short
+        return float(value.item())
     if is_array(value):
         if math.prod(value.shape) != 1:
             raise ValueError(

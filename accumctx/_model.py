@@ -12,7 +12,8 @@ from ._distributed import Replicas
 from ._distributed.discovery import find_replicas
 from ._distributed.peers import Peers
 from ._distributed.ranks import Occasion
-from ._torch import BatchNorm, RunningNorm, grad_of
+from ._sums import Seeds
+from ._torch import BatchNorm, ById, RunningNorm, grad_of
 
 Part = nn.Module | Tensor
 
@@ -60,10 +61,11 @@ class Model:
         self.roots = [part for part in parts if isinstance(part, nn.Module)]
         self._loose = {id(part): part for part in parts if isinstance(part, Tensor)}
         self.modules: list[nn.Module] = []
-        self.held: dict[int, Tensor] = {}  # its parameters, by id
+        self.held: ById = {}  # its parameters, by id
         self.params: list[Tensor] = []
         self.norms: list[Any] = []  # the layers that may keep running statistics
         self.replicas = Replicas()
+        self.seeds = Seeds()
         self.refresh(is_first=True)
         self.history = History()
         # Gradients that the loop has made beforehand, as for a captured step, keep their memory.
@@ -108,7 +110,7 @@ class Model:
         if self.replicas.fsdp:
             self.replicas.fsdp.drop_hidden_sums()
 
-    def holds_any(self, params: dict[int, Tensor]) -> bool:
+    def holds_any(self, params: ById) -> bool:
         return not self.held.keys().isdisjoint(params.keys())
 
     def devices(self) -> set[torch.device]:
@@ -137,10 +139,10 @@ class Model:
                     return name
         return f"a parameter of shape {tuple(param.shape)}"
 
-    def _survey(self) -> tuple[list[nn.Module], dict[int, Tensor]]:
+    def _survey(self) -> tuple[list[nn.Module], ById]:
         """`modules()`, and `parameters()` by id, in one walk that builds no names."""
         modules: list[nn.Module] = []
-        params: dict[int, Tensor] = {}
+        params: ById = {}
         seen = set()
         stack: list[Any] = self.roots[::-1]
         while stack:

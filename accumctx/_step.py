@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -19,7 +18,7 @@ from ._errors import AccumulationError
 from ._guards import gradients, schedules, steps
 from ._passes import Turn
 from ._run import RUNS, Run
-from ._torch import params_by_id, rate_of, rescale, total_norm
+from ._torch import ById, params_by_id, rate_of, rescale, total_norm
 from ._window import Window
 
 # Our step
@@ -75,7 +74,7 @@ def step(run: Run, turn: Turn, update: Update) -> bool | None:
     return moves
 
 
-def windows_to_step(run: Run, turn: Turn | None, params: dict[int, Tensor]) -> list[Window]:
+def windows_to_step(run: Run, turn: Turn | None, params: ById) -> list[Window]:
     """The windows that closed on `turn`, and that an optimizer over `params` holds."""
     ready, is_early, outside = [], False, set(params)
     for window in run.windows.values():
@@ -111,11 +110,7 @@ def unscale(run: Run, turn: Turn, optimizers: Sequence[Optimizer]) -> None:
 
 
 def _unscale_and_clip(
-    run: Run,
-    windows: list[Window],
-    optimizers: list[Optimizer],
-    params: dict[int, Tensor],
-    update: Update,
+    run: Run, windows: list[Window], optimizers: list[Optimizer], params: ById, update: Update
 ) -> bool:
     """Returns whether the gradient is fit for a step."""
     faults = [flag for optimizer in optimizers for flag in run.scalers.unscale(windows, optimizer)]

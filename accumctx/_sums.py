@@ -11,8 +11,26 @@ from ._torch import HALVES
 
 LONG_WINDOW = 32  # backwards; a bf16 sum of this many is about 0.6% off
 _SHORTEST_RUN = 16
-_SOLE_USER = 2  # of a storage: the gradient, and the object through which we ask
+_SOLE_USER = 2  # of a storage: the tensor, and the object through which we ask
 storage_users: Any = getattr(torch._C, "_storage_Use_Count", None)  # not in all older builds
+
+
+class Seeds:
+    """Makes the scalars from which backwards start. Making one is a tenth of a small backward."""
+
+    _key: object = None
+    _seed: Tensor
+    _storage: int
+
+    def like(self, loss: Tensor, value: float) -> Tensor:
+        key = value, loss.dtype, loss.get_device()
+        # The last one may now be the `.grad` of a scalar that was simply added to the loss, or a
+        # hook may have changed it in place.
+        if key != self._key or self._seed._version or storage_users(self._storage) > _SOLE_USER:
+            self._key, self._seed = None, loss.new_full((), value)
+            if storage_users is not None and type(loss) is Tensor:
+                self._key, self._storage = key, self._seed.untyped_storage()._cdata
+        return self._seed
 
 
 class OuterSums:

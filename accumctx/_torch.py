@@ -7,7 +7,6 @@ of them changes.
 import contextlib
 import contextvars
 import gc
-import logging
 import operator
 import sys
 from collections import defaultdict
@@ -28,13 +27,13 @@ BatchNorm: Any = nn.BatchNorm1d.__base__
 RunningNorm: Any = BatchNorm.__base__  # with InstanceNorm: the layers that may keep statistics
 
 _engine = getattr(torch.autograd.Variable, "_execution_engine", None)
-_autograd_log = logging.getLogger("torch.autograd.graph")
 
 # Every batch maps these over all of a model, which a function in Python would make slow.
 grad_of = operator.attrgetter("grad")
 write_count_of = operator.attrgetter("_version")
 
 Kind = TypeVar("Kind")
+ById = dict[int, Tensor]  # parameters, by their id
 Backward = Callable[[Tensor, Tensor, bool, tuple[Tensor, ...]], None]  # as `backward` below
 
 
@@ -51,7 +50,7 @@ def instances_of(kind: type[Kind]) -> list[Kind]:
     return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
 
 
-def params_by_id(optimizers: Iterable[Optimizer]) -> dict[int, Tensor]:
+def params_by_id(optimizers: Iterable[Optimizer]) -> ById:
     return {
         id(p): p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]
     }
@@ -84,10 +83,9 @@ def backward(loss: Tensor, seed: Tensor, retain_graph: bool, inputs: tuple[Tenso
     """`torch.autograd.backward`, without the steps that cost more than all of our bookkeeping.
 
     Those check the seed, log the graph, and hand context variables to the devices' threads. Where
-    there is a log to write or a variable to hand over, the public function does it.
+    there is a variable to hand over, the public function does it.
     """
-    needs_those_steps = contextvars.copy_context() or _autograd_log.isEnabledFor(logging.DEBUG)
-    if _engine is None or needs_those_steps or has_torch_function_unary(loss):
+    if _engine is None or contextvars.copy_context() or has_torch_function_unary(loss):
         torch.autograd.backward(loss, seed, retain_graph, inputs=inputs or None)
     else:
         create_graph, allow_unreachable, accumulate_grad = False, True, True

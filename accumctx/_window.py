@@ -143,7 +143,7 @@ class Window:
         model, loss, weight, closing = self.model, term.loss, term.weight, term.closing
         replicas = model.replicas
         self._count(term, turn)
-        self._is_blind |= isinstance(weight, Tensor) or replicas.ranks is not None
+        self._is_blind |= replicas.ranks is not None
         if self._is_blind and not model.history.blind_divisor:
             if replicas.ranks is not None or not closing:
                 self._choose_first_divisor(term)
@@ -156,12 +156,12 @@ class Window:
 
         # Seeding is cheaper than multiplying the loss, which adds to the graph.
         seed = None
-        if isinstance(weight, Tensor):
+        if not isinstance(weight, (float, int)):
             if not self.lost and self._divisor:
                 seed = loss.new_full((), self.scale / self._divisor) * weight
         elif weight and not self.lost:
             share = weight if self.reduction == "mean" else 1.0
-            seed = loss.new_full((), self.scale * share / self._divisor)
+            seed = model.seeds.like(loss, self.scale * share / self._divisor)
         elif term.hands_on and not self.lost:
             seed = torch.ones_like(loss)
             self.give_back_sums(replicas.fsdp.leaves() if replicas.fsdp else ())  # for it to reduce
@@ -199,23 +199,24 @@ class Window:
             default = (weight > 0) * (term.samples or 1) if by_samples else weight
             add_to(self.own_metrics, {name: m.as_sum(default) for name, m in term.metrics.items()})
             self._metric_dtypes |= {name: metric.dtype for name, metric in term.metrics.items()}
-        is_on_device = isinstance(weight, Tensor)
+        may_weigh = not isinstance(weight, (float, int)) or bool(weight)
         if turn.counts is not None and not term.is_padding:
             so_far = self._places_weighed.get(turn.place, True)
-            self._places_weighed[turn.place] = so_far and (is_on_device or bool(weight))
-        if not (is_on_device or weight):
+            self._places_weighed[turn.place] = so_far and may_weigh
+        if not may_weigh:
             return
         if term.is_first:
-            self._own_weight += 0.0 if isinstance(weight, Tensor) else weight
             self.batches += 1
             self.reduction, self.weights_given = term.reduction, term.weight_is_given
         # On the host a Python float is cheapest; on a device the sum must stay there.
         is_on_host = type(loss) is Tensor and loss.is_cpu
         value: Any = loss.tolist() if is_on_host else _torch.whole(loss.detach())
-        if isinstance(weight, Tensor):
-            self._own_loss += torch.where(weight > 0, value * weight, 0)
-        else:
+        if isinstance(weight, (float, int)):
+            self._own_weight += weight if term.is_first else 0.0
             self._own_loss += value * (weight if self.reduction == "mean" else 1.0)
+        else:
+            self._own_loss += torch.where(weight > 0, value * weight, 0)
+            self._is_blind = True
 
     def _keep_gradients_safe(self) -> None:
         """In mid-window: from being overwritten, and from rounding later ones away."""

@@ -35,11 +35,11 @@ def count_samples(batch: Any, fetched: int | None = None) -> int | str:
     overrules none, as a collate function may drop, repeat or transpose samples. Without it, a
     batch whose fields are all time-first is miscounted.
     """
-    if isinstance(batch, Mapping) and not (isinstance(batch, dict) or is_array(batch)):
-        batch = dict(batch.items())  # a lazy one, as from np.load(), is read just once
     size = _common_size(batch)
     if size is not None and (fetched is None or fetched == size):
         return size
+    if isinstance(batch, Mapping) and not (isinstance(batch, dict) or is_array(batch)):
+        return count_samples(dict(batch.items()), fetched)  # a lazy one is then read just once
     readings = _readings(batch, 0)
     if readings is None or (fetched is None and not arrays_in(batch)):
         return _count_without_arrays(batch) if fetched is None else fetched
@@ -96,11 +96,10 @@ def _common_size(batch: Any) -> int | None:
     # [inputs, targets]; with three dimensions they might be two images
     is_pair = kind is list and len(batch) == 2 and getattr(batch[0], "ndim", 3) != 3
     fields = batch.values() if kind is dict else batch if kind is tuple or is_pair else [batch]
-    sizes = set()
-    for field in fields:
-        if type(field) is not Tensor or field.is_nested or not (shape := field.shape):
-            return None
-        sizes.add(shape[0])
+    try:
+        sizes = {field.shape[0] if type(field) is Tensor else None for field in fields}
+    except (IndexError, RuntimeError):  # a scalar, or a nested tensor
+        return None
     return sizes.pop() if len(sizes) == 1 else None
 
 

@@ -118,7 +118,7 @@ class ChunkedBlock:
             elif may_train:
                 replayed = ReplayedForward(call, cutter, plan, window)
                 outputs = replayed.run()
-                self._replays += [replayed] * replayed.has_graph
+                self._replays += [replayed] if replayed.places else []
             else:
                 chunks = [run_chunk(call, cutter.take(batch, rows), rows) for rows in plan]
                 parts = [tensors for _, tensors in chunks]

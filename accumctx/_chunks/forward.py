@@ -51,7 +51,7 @@ class ReplayedForward:
         self._uses_older_graph = False  # as with `gain = log_gain.exp()` before the call
         self._node_numbers: list[range] = []  # of each chunk's graph
         self._first: list[Named] = []  # each chunk's outputs, where they are to be compared
-        self._places: list[tuple[int, str]] = []  # the chunk and name of each that has a graph
+        self.places: list[tuple[int, str]] = []  # the chunk and name of each that has a graph
         self._conditions = _conditions_now(window)
         self._start = Snapshot(window.model)
 
@@ -75,29 +75,28 @@ class ReplayedForward:
         self._start.note_writes()
         if model.replicas.fsdp:
             self.kept = None
-        if compares := _is_free_to_compare(self._window):
+        # On a device, comparing makes the host wait.
+        if compares := not model.history.has_closed or all(
+            d.type == "cpu" for d in model.devices()
+        ):
             self._first = [dict(part) for part in parts]
 
-        if self._places:
+        if self.places:
             for tensor, leaf in self._trunk.leaves.items():
                 if self._reached.pop(leaf, False) is None:
                     self._reached |= dict.fromkeys(leaves_of(tensor))
-            outputs = [parts[number][name] for number, name in self._places]
+            outputs = [parts[number][name] for number, name in self.places]
             gated = _Gate.apply(self._on_backward, outputs, *self._reached)  # type: ignore[no-untyped-call]
-            for (number, name), tensor in zip(self._places, gated, strict=True):
+            for (number, name), tensor in zip(self.places, gated, strict=True):
                 parts[number][name] = tensor
         return with_tensors(structure, joined(parts, self._plan, compares=compares))
-
-    @property
-    def has_graph(self) -> bool:
-        return bool(self._places)
 
     def _run_chunk(self, batch: Any, rows: Rows) -> tuple[Any, Named]:
         return run_chunk(self._function, self._cutter.take(batch, rows), rows)
 
     def _note_graph(self, number: int, outputs: Named) -> None:
         nodes = nodes_of(*outputs.values())
-        self._places += [(number, name) for name, each in outputs.items() if each.requires_grad]
+        self.places += [(number, name) for name, each in outputs.items() if each.requires_grad]
         self._reached |= dict.fromkeys(leaves_among(nodes))
         if not number:
             began = self._node_numbers[0].start
@@ -163,7 +162,7 @@ class ReplayedForward:
     ) -> None:
         """From the same start and in the same order, each chunk meets the state it first did."""
         seeds: list[Named] = [{} for _ in self._plan]
-        for (number, name), grad in zip(self._places, grads, strict=True):
+        for (number, name), grad in zip(self.places, grads, strict=True):
             if grad is not None:
                 seeds[number][name] = grad
 
@@ -183,12 +182,6 @@ class ReplayedForward:
                     check_same_outputs(self._first[number], outputs)
                 use(outputs, its_seeds)
                 del outputs
-
-
-def _is_free_to_compare(window: Window) -> bool:
-    """On a device, comparing makes the host wait."""
-    model = window.model
-    return not model.history.has_closed or all(d.type == "cpu" for d in model.devices())
 
 
 def _sum(*grads: Tensor | None) -> Tensor | None:

@@ -187,7 +187,7 @@ class Source:
             samples: int | None = reader.note.samples
             return samples
         batches: Any = self.loader.batch_sampler if self._fetches_in_order else None
-        if reader.length is None or not loaders.cuts_equal_batches(batches):
+        if batches is None or reader.length is None or not loaders.cuts_equal_batches(batches):
             return None
         size: int = batches.batch_size
         return min(size, len(batches.sampler) - (reader.taken - 1) * size)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import AccumulationError
-from .._torch import leaves_of
+from .._torch import ById, leaves_of
 from .ranks import Ranks
 
 _NOT_REDUCED = (
@@ -97,7 +97,7 @@ class FSDPAdapter:
     def leaves(self) -> list[Tensor]:
         return list(self.stand_ins().values())
 
-    def stand_ins(self) -> dict[int, Tensor]:
+    def stand_ins(self) -> ById:
         """By the id of their parameter."""
         return {
             id(record.sharded_param): record._unsharded_param
@@ -105,7 +105,7 @@ class FSDPAdapter:
             if hasattr(record, "_unsharded_param")  # from the first forward on
         }
 
-    def without_stand_ins(self, params: dict[int, Tensor]) -> dict[int, Tensor]:
+    def without_stand_ins(self, params: ById) -> ById:
         """The real parameters. After a forward with no backward, FSDP leaves stand-ins in place."""
         if not (stand_ins := set(map(id, self.leaves()))):
             return params

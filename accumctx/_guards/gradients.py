@@ -14,7 +14,7 @@ from .._graph import last_factor
 from .._model import Model
 from .._passes import Turn
 from .._scalers import as_scaler_knows_it
-from .._torch import has_values, instances_of, is_dtensor, overflow_flags
+from .._torch import ById, has_values, instances_of, is_dtensor, overflow_flags
 from .._watches import LateBackward, Sizes, changes, ratios, reached
 from .._window import Window
 
@@ -191,11 +191,7 @@ def watch(window: Window, *, closing: bool) -> None:
 
 
 def check_before_step(
-    window: Window,
-    params: dict[int, Tensor],
-    optimizers: list[Optimizer],
-    *,
-    is_the_step: bool = True,
+    window: Window, params: ById, optimizers: list[Optimizer], *, is_the_step: bool = True
 ) -> None:
     """We are about to unscale `params`, or to step them."""
     check_untouched(window, closing=True)
@@ -240,7 +236,7 @@ def check_before_step(
 
 
 def check_before_step_by_hand(
-    window: Window, optimizer: Optimizer, params: dict[int, Tensor], keywords: dict[str, Any]
+    window: Window, optimizer: Optimizer, params: ById, keywords: dict[str, Any]
 ) -> None:
     """The loop is about to step an optimizer that holds part of the closed window."""
     stamps, scaler = window.stamps, window.scaler or window.model.history.loops_scaler
@@ -257,7 +253,7 @@ def check_before_step_by_hand(
             )
 
 
-def _check_nothing_was_added(window: Window, params: dict[int, Tensor]) -> None:
+def _check_nothing_was_added(window: Window, params: ById) -> None:
     """What lay outside `.grad` when the window closed has missed its final scale."""
     assert window.stamps is not None
     for param, old in () if window.is_unsplit() else changes(window.stamps):
@@ -272,7 +268,7 @@ def _check_nothing_was_added(window: Window, params: dict[int, Tensor]) -> None:
 
 
 def _scale_left(
-    window: Window, scaler: GradScaler, optimizer: Optimizer, params: dict[int, Tensor]
+    window: Window, scaler: GradScaler, optimizer: Optimizer, params: ById
 ) -> float | None:
     """The scale, if the optimizer's gradients have not shrunk by it since the window closed.
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import AccumulationError
-from .._torch import has_values, local, params_by_id, values_of
+from .._torch import ById, has_values, local, params_by_id, values_of
 from .._watches import Outsiders, changes
 from .._window import Window
 
@@ -59,7 +59,7 @@ _GAPS_IN_A_ROW = 3  # fewer may be spikes that the loop has chosen to skip
 class OwnStep:
     """A step of ours, while it is running."""
 
-    prepared: dict[int, Tensor] | None  # what we have clipped or unscaled for it, if anything
+    prepared: ById | None  # what we have clipped or unscaled for it, if anything
     was_reported: bool = False  # by torch's hook, for the optimizer or for one inside it
 
 
@@ -73,7 +73,7 @@ def check_has_no_gradient(param: Tensor, ready: list[Window]) -> None:
         raise AccumulationError(outside if ready else _NOT_THIS_LOADERS)
 
 
-def check_outsiders(outsiders: Outsiders, params: dict[int, Tensor]) -> None:
+def check_outsiders(outsiders: Outsiders, params: ById) -> None:
     """The loop is about to step `params`. Has a model that does not hold them reached one?"""
     for param in params.values() if outsiders.notes.given else ():
         grad = param.grad
@@ -92,7 +92,7 @@ def judge_unreported_step(outsiders: Outsiders, windows: Collection[Window]) -> 
     return None
 
 
-def check_inner_optimizer(own: OwnStep, params: dict[int, Tensor], windows: list[Window]) -> None:
+def check_inner_optimizer(own: OwnStep, params: ById, windows: list[Window]) -> None:
     """An optimizer over `params` is about to step inside our step."""
     assert own.prepared is not None
     for key in params.keys() - own.prepared.keys():
@@ -121,7 +121,7 @@ def is_dummy_step(optimizer: Optimizer) -> bool:
 
 
 def check_step_in_mid_window(
-    window: Window, optimizer: Optimizer, params: dict[int, Tensor], is_known: bool, running: bool
+    window: Window, optimizer: Optimizer, params: ById, is_known: bool, running: bool
 ) -> None:
     """The loop is about to step `params`, while their model's window is open."""
     stamps = window.stamps

@@ -72,12 +72,20 @@ def test_backward_leaves_out_only_what_torchs_own_does_for_logs_and_context_vari
         ),
         *("Variable", "_execution_engine", "run_backward"),
     }
-    assert torch.autograd.graph.log is _torch._autograd_log
     leaf, context = torch.ones((), requires_grad=True), contextvars.Context()
     _torch.backward(leaf * 2, torch.tensor(3.0), False, ())
     context.run(contextvars.ContextVar("setting").set, 1)
     context.run(_torch.backward, leaf * 2, torch.tensor(4.0), False, ())
     assert leaf.grad == 14
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it may not count a storage's users")
+def test_a_seed_is_reused_until_something_shares_its_memory():
+    seeds, loss = _sums.Seeds(), torch.zeros(())
+    first = seeds.like(loss, 0.5)
+    assert seeds.like(loss, 0.5) is first
+    alias = first.detach()
+    assert seeds.like(loss, 0.5).data_ptr() != alias.data_ptr()
 
 
 def test_rescale_does_not_round_its_factor():
