@@ -62,7 +62,7 @@ def on_jobs(loop, all_steps=(4,)):
 ROWS = {
     "short last window": (1, usual, partial(on_samples, sizes=[40])),
     "short last batch": (1, usual, partial(on_samples, sizes=[30])),
-    "token mean": (1, usual, partial(on_samples, sizes=[32], masked=True)),
+    "token mean, by default": (1, usual, partial(on_samples, sizes=[32], masked=True)),
     "evaluation left by `break`, pass ends short": (1, usual, with_evaluation),
     "`zero_grad()` first in the block": (1, partial(special, "zero_grad_first"), on_jobs),
     "two models, a block each": (
@@ -76,7 +76,7 @@ ROWS = {
         partial(on_jobs, all_steps=[4, 3]),
     ),
     "resume in mid-window": (1, partial(special, "resume"), on_jobs),
-    "2 ranks, token mean": (2, usual, partial(on_samples, sizes=[32, 32], masked=True)),
+    "2 ranks, token mean, by default": (2, usual, partial(on_samples, sizes=[32, 32], masked=True)),
     "2 ranks, streams of 12 and 6 batches": (
         2,
         usual,
