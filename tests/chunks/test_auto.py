@@ -1,6 +1,5 @@
 """`chunk_size="auto"`: after memory runs out, the run is one that began at the size that fits."""
 
-import gc
 import random
 import sys
 from pathlib import Path
@@ -25,14 +24,6 @@ from tests.support.oracle import (
 from tests.support.processes import python
 
 PLACES = ["forward", "backward"]
-
-
-@pytest.fixture(autouse=True)
-def _quick_collections():
-    """Each retry collects garbage, and need not walk everything that the tests have imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 class Memory:

@@ -5,6 +5,7 @@ A case that hangs or crashes fails with every rank's stacks, and a new launch ru
 
 import faulthandler
 import functools
+import gc
 import importlib
 import json
 import os
@@ -172,6 +173,8 @@ def main(folder, rank, ranks, device, limit):
             dist.init_process_group(
                 job.backend, store=store, rank=rank, world_size=ranks, timeout=GROUP_TIMEOUT
             )
+        gc.collect()
+        gc.freeze()  # as in tests/conftest.py
         outcome = outcome_of(job)
         if job.backend:
             dist.destroy_process_group()

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import gc
 import itertools
 import warnings
 from collections import OrderedDict
@@ -61,16 +60,8 @@ WINDOWS = len(HANDS[0])  # at steps=1
 OWN_ROWS = sum(len(batch[0]) for batch in HANDS[0])
 
 
-@functools.cache
-def freeze_imports():
-    """Each retry collects garbage, and going through torch's own objects would take longest."""
-    sgd(make_model())  # the first optimizer imports much of torch
-    gc.freeze()
-
-
 def distributed(kind, start):
     """A copy of the model on the ranks, and what `run` needs to know of it."""
-    freeze_imports()
     model = copy.deepcopy(start)
     if kind == "group":
         return model, {"group": dist.group.WORLD}
