@@ -11,8 +11,9 @@ from ._torch import HALVES
 
 LONG_WINDOW = 32  # backwards; a bf16 sum of this many is about 0.6% off
 _SHORTEST_RUN = 16
-_SOLE_USER = 2  # of a storage: the tensor, and the object through which we ask
 storage_users: Any = getattr(torch._C, "_storage_Use_Count", None)  # not in all older builds
+_lone = torch.empty(1, device="cpu")  # releases differ in whether the object that asks is counted
+_SOLE_USER = storage_users and storage_users(_lone.untyped_storage()._cdata)
 
 
 class Seeds:

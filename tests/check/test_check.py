@@ -256,6 +256,9 @@ def test_a_compiled_model_still_runs_compiled():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="its dispatch modes may refuse such operators"
+)
 def test_flex_attention():
     def loss_fn(model, x):
         return model(flex_attention(x, x, x)).square().mean()  # the CPU has no backward for it

@@ -79,7 +79,7 @@ def test_backward_leaves_out_only_what_torchs_own_does_for_logs_and_context_vari
     assert leaf.grad == 14
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="it may not count a storage's users")
+@pytest.mark.skipif(_sums.storage_users is None, reason="it does not count a storage's users")
 def test_a_seed_is_reused_until_something_shares_its_memory():
     seeds, loss = _sums.Seeds(), torch.zeros(())
     first = seeds.like(loss, 0.5)
@@ -219,6 +219,7 @@ def test_a_product_tells_its_constant_factor():
 
 # What reading a loss rests on
 
+SHOWS_HOOKS = torch.__version__ >= "2.13" or hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 LABELS = torch.tensor([0, -100, 1])
 
 
@@ -307,6 +308,7 @@ def test_a_python_number_is_told_from_a_tensor():
             assert (type(found), found) == (type(constant), constant)
 
 
+@pytest.mark.skipif(not SHOWS_HOOKS, reason="it does not show a saved tensor's hook")
 def test_an_index_tells_which_dimensions_it_picks_from():
     rows = torch.tensor([0, 1])
     by_rows, by_columns = matrix()[rows], matrix()[:, rows]
@@ -315,6 +317,7 @@ def test_an_index_tells_which_dimensions_it_picks_from():
     assert by_rows.grad_fn._raw_saved_indices[-1].unpack_hook is None
 
 
+@pytest.mark.skipif(not SHOWS_HOOKS, reason="it does not show a saved tensor's hook")
 def test_a_saved_tensor_tells_of_its_hook_without_running_it():
     calls = []
 

@@ -177,7 +177,10 @@ def main(folder, rank, ranks, device, limit):
         gc.freeze()  # as in tests/conftest.py
         outcome = outcome_of(job)
         if job.backend:
+            # As in examples/ranks.py: torch 2.6 can hang if gloo's threads end with the group.
+            gloo = job.backend == "gloo" and dist.group.WORLD._get_backend(torch.device("cpu"))
             dist.destroy_process_group()
+            del gloo
         with open(folder / f"{rank}.json", "a") as report:
             print(json.dumps(outcome), file=report)
 
