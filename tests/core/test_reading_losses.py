@@ -304,6 +304,8 @@ SUMS = {
     "a policy gradient": lambda m, b: (first_logits(m, b).log_softmax(1)[:, 0] * b[1][:, 0]).sum(),
 }
 UNREADABLE = {"fused": fused, "checkpointed": checkpointed}
+if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):  # torch 2.6 reads it all the same
+    del UNREADABLE["checkpointed"]
 REFUSED = {
     "two denominators": (two_denominators, "out of proportion.*totals=", "coupled_loss"),
     "class weights and samples": (
