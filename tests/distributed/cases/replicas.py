@@ -152,6 +152,9 @@ def case_one_rank_may_try_a_forward_again_in_a_model_with_buffers(moment):
 
 
 def case_a_forward_before_the_block_is_right():
+    if torch.__version__ < "2.7":
+        pytest.skip("its broadcast of the buffers counts as a write to what the forward has saved")
+
     def build():
         torch.manual_seed(0)
         return nn.Sequential(nn.BatchNorm1d(10).double().eval(), make_model())
