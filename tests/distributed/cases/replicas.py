@@ -153,6 +153,7 @@ def case_one_rank_may_try_a_forward_again_in_a_model_with_buffers(moment):
 
 def case_a_forward_before_the_block_is_right():
     if torch.__version__ < "2.7":
+        dist.barrier()  # or one rank may end the group while the other is still joining it
         pytest.skip("its broadcast of the buffers counts as a write to what the forward has saved")
 
     def build():
